@@ -1,0 +1,113 @@
+"""The arguments of `add` and `extend`, checked and brought to one form."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers import modes, values
+from tf_buffers.elements import Nest
+from tf_buffers.specs import Field, Fields
+from tf_buffers.values import Value
+
+_MASK = Field("mask", tf.bool)
+_PRIORITY = Field("priority", tf.float32)
+
+
+class Block(NamedTuple):
+    """Steps for some envs. The outer axes are `[envs]`, or `[envs, time]`.
+
+    Attributes:
+        leaves: the value of each field.
+        env: int64 `[envs]`, or None for all envs in order.
+        mask: which steps to write, or None for all.
+        priority: float32, or None for the default.
+        bare: whether the caller left the env axis out, and so wants none back.
+    """
+
+    leaves: list[Value]
+    env: Value | None
+    mask: Value | None
+    priority: Value | None
+    bare: bool
+
+
+def parse(
+    fields: Fields,
+    num_envs: int,
+    data: Nest,
+    env: Any = None,
+    mask: Any = None,
+    priority: Any = None,
+    *,
+    timed: bool = False,
+) -> Block:
+    """Returns the arguments as a `Block`, whose steps have a time axis if `timed`."""
+    leaves = list(map(values.convert, fields.flatten(data), fields))
+    axes: list[tuple[str, Any]] = [("num_envs", num_envs)]
+    if env is not None:
+        env = _parse_env(env, num_envs)
+        axes = [("len(env)", values.size(env, 0))]
+    one_env = isinstance(axes[0][1], int) and axes[0][1] == 1
+
+    def lacks_env_axis(value: Value, field: Field) -> bool:
+        return one_env and values.rank(value) == len(field.shape) + timed
+
+    def conform(value: Value, field: Field, bare: bool) -> Value:
+        if type(value) is np.ndarray and value.shape == outer[bare:] + field.shape:
+            return value[None] if bare else value
+        value = values.conform(value, field, axes[bare:])
+        return tf.expand_dims(value, 0) if bare else value
+
+    # The majority decides, so that an error names the field that is the odd one.
+    bare = one_env and 2 * sum(map(lacks_env_axis, leaves, fields)) > len(leaves)
+    if timed:
+        axes.append(("time", None))
+        first = values.conform(leaves[0], fields[0], axes[bare:])
+        axes[-1] = ("time", values.size(first, 1 - bare))
+    outer = tuple(size if isinstance(size, int) else None for _, size in axes)
+
+    leaves = [conform(*pair, bare) for pair in zip(leaves, fields, strict=True)]
+    if mask is not None:
+        mask = values.convert(mask, _MASK)
+        mask = conform(mask, _MASK, lacks_env_axis(mask, _MASK))
+    if priority is not None:
+        priority = values.reals("priority", priority)
+        priority = conform(priority, _PRIORITY, lacks_env_axis(priority, _PRIORITY))
+    return Block(leaves, env, mask, priority, bare)
+
+
+def check_envs(env: tf.Tensor | None, num_envs: int) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+    """Checks in the graph an `env` that `parse` could not see, and returns it with None.
+
+    XLA cannot raise, so there it returns envs that are safe to index with, and
+    whether the call may go ahead.
+    """
+    if env is None or tf.get_static_value(env) is not None:
+        return env, None
+    inside = tf.reduce_all((env >= 0) & (env < num_envs))
+    safe = tf.clip_by_value(env, 0, num_envs - 1)
+    uses = tf.math.unsorted_segment_sum(tf.ones_like(env), safe, num_envs)
+    good = inside & tf.reduce_all(uses <= 1)
+    if modes.in_xla():
+        return safe, good
+    return modes.after(modes.require(good, _env_rule(num_envs), env), env), None
+
+
+def _parse_env(env: Any, num_envs: int) -> Value:
+    env = values.integers("env", env)
+    known = tf.get_static_value(env) if tf.is_tensor(env) else env
+    if known is not None:
+        env = np.asarray(known)
+    if values.rank(env) == 0:
+        env = env[None]
+    env = values.indices("env", env)
+    if known is not None:
+        listed = env.tolist()
+        if len(set(listed)) < len(listed) or not all(0 <= e < num_envs for e in listed):
+            raise ValueError(f"{_env_rule(num_envs)} {listed}.")
+    return env
+
+
+def _env_rule(num_envs: int) -> str:
+    return f"env must name distinct envs from 0 to {num_envs - 1}, but got"

@@ -1,0 +1,67 @@
+"""The tuples that go into and come out of a buffer."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+Nest = Any
+"""Dicts, lists, tuples and namedtuples, nested to any depth."""
+
+# The values of `step_type`.
+FIRST, MID, LAST = 0, 1, 2
+
+
+class Step(NamedTuple):
+    """One environment step, with the fields of TF-Agents' `Trajectory`.
+
+    `step_type` is 0 on an episode's first step, 2 on its boundary and 1 between.
+    The boundary holds the final observation; its action and reward mean nothing.
+    `discount` is 0 on the step that ends an episode by termination.
+    """
+
+    step_type: Nest
+    observation: Nest
+    action: Nest
+    policy_info: Nest
+    next_step_type: Nest
+    reward: Nest
+    discount: Nest
+
+
+class NStepTransition(NamedTuple):
+    """Up to n steps as one, with the target `reward + discount * V(next_observation)`.
+
+    `discount` includes gamma. `num_steps` says how many steps were folded, and
+    `extras` is a dict of the first step's other fields.
+    """
+
+    observation: Nest
+    action: Nest
+    reward: Nest
+    discount: tf.Tensor
+    next_observation: Nest
+    num_steps: tf.Tensor
+    extras: dict[str, Nest]
+
+
+class SampleInfo(NamedTuple):
+    """What a buffer knows about the items that it returned.
+
+    Attributes:
+        ids: int64 `[batch]`, each item's first step; -1 in a row masked whole.
+        probabilities: float32 `[batch]`, the chance that one draw gives the item.
+        weights: float32 `[batch]`, importance weights; 0 in a row masked whole.
+        mask: bool `[batch]` or `[batch, time]`, false for padding.
+    """
+
+    ids: tf.Tensor
+    probabilities: tf.Tensor
+    weights: tf.Tensor
+    mask: tf.Tensor
+
+
+class Sample(NamedTuple):
+    """A batch of items, and what the buffer knows about them."""
+
+    data: Nest
+    info: SampleInfo

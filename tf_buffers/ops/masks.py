@@ -1,0 +1,36 @@
+"""Masks that may be None, which stands for all true and costs no ops."""
+
+from typing import Any
+
+import tensorflow as tf
+
+Mask = Any
+"""A bool tensor, or None."""
+
+
+def both(first: Mask, second: Mask) -> Mask:
+    """Returns the mask that is true where both are."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def select(mask: Mask, values: tf.Tensor, otherwise: Any) -> tf.Tensor:
+    """Returns `values` where `mask` is true, and the scalar `otherwise` elsewhere."""
+    if mask is None:
+        return values
+    return tf.where(mask, values, tf.convert_to_tensor(otherwise, values.dtype))
+
+
+def dense(mask: Mask, like: tf.Tensor) -> tf.Tensor:
+    """Returns `mask` as a tensor of the shape of `like`."""
+    if mask is None:
+        return tf.ones_like(like, tf.bool)
+    if mask.shape.rank == like.shape.rank and mask.shape.is_compatible_with(like.shape):
+        return mask
+    return tf.ensure_shape(tf.broadcast_to(mask, tf.shape(like)), like.shape)
+
+
+def count(mask: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+    """Returns the number of true values, as int64."""
+    return tf.reduce_sum(tf.cast(mask, tf.int64), axis)

@@ -1,0 +1,120 @@
+"""N-step gathers and returns."""
+
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tf_buffers import arguments, modes, values
+from tf_buffers.elements import Nest
+from tf_buffers.ops import masks, windows
+
+
+@gin.configurable(module="tf_buffers")
+@modes.without_autograph
+def gather_nstep(values: Nest, indices: Any, num_steps: int) -> Nest:
+    """Gathers `num_steps` consecutive rows from each index, wrapping at the end.
+
+    It knows nothing of episodes or of a write head; `WindowReader` does.
+
+    >>> gather_nstep(tf.constant([10, 11, 12, 13]), [0, 3], 2).numpy().tolist()
+    [[10, 11], [13, 10]]
+
+    Args:
+        values: a nest of `[size, ...]` tensors, arrays or variables.
+        indices: `[batch]` integers from 0 to `size - 1`. XLA cannot raise, so there
+            an index out of range wraps.
+        num_steps: from 1 to `size`.
+
+    Returns:
+        The same nest, of `[batch, num_steps, ...]` tensors.
+    """
+    rings = [
+        ring if isinstance(ring, tf.Variable) else tf.convert_to_tensor(ring)
+        for ring in tf.nest.flatten(values)
+    ]
+    positions = _positions(rings, indices, num_steps)
+    gathered = [tf.gather(ring, positions) for ring in rings]
+    return tf.nest.pack_sequence_as(values, gathered)
+
+
+@gin.configurable(module="tf_buffers")
+@modes.without_autograph
+def nstep_returns(
+    rewards: Any, discounts: Any, gamma: float | tf.Tensor, mask: Any = None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Folds n steps into one reward and one discount.
+
+    Over the k steps that `mask` keeps, with rewards r and discounts d:
+
+        reward = sum over i < k of gamma^i d_0 ... d_(i-1) r_i
+        discount = gamma^k d_0 ... d_(k-1)
+
+    >>> reward, discount = nstep_returns([[1.0, 2.0, 4.0]], [[1.0, 1.0, 1.0]], 0.5)
+    >>> float(reward[0]), float(discount[0])
+    (3.0, 0.125)
+
+    Args:
+        rewards: `[batch, n]` floats, or `[batch, n, ...]` for vector rewards.
+        discounts: `[batch, n]`, 0 where an episode terminates.
+        gamma: from 0 to 1.
+        mask: `[batch, n]` bools. A step marked false counts for nothing, even if
+            it holds NaN.
+
+    Returns:
+        The `[batch, ...]` reward and the `[batch]` discount, in the rewards' dtype.
+    """
+    rewards = tf.convert_to_tensor(rewards, dtype_hint=tf.float32)
+    if not rewards.dtype.is_floating:
+        raise TypeError(f"rewards must be floats, but got {rewards.dtype.name}.")
+    if rewards.shape.rank is None or rewards.shape.rank < 2:
+        raise ValueError(f"rewards has shape {rewards.shape}, but must be (batch, n).")
+    if not tf.is_tensor(gamma):
+        gamma = tf.constant(arguments.real_number("gamma", gamma, 1), rewards.dtype)
+    discounts = tf.convert_to_tensor(discounts, dtype_hint=rewards.dtype)
+    discounts = tf.cast(_like(rewards, "discounts", discounts), rewards.dtype)
+    if mask is not None:
+        mask = _like(rewards, "mask", tf.convert_to_tensor(mask, tf.bool))
+    factors = masks.select(mask, tf.cast(gamma, rewards.dtype) * discounts, 1)
+    return discounted_sum(rewards, factors, mask), tf.reduce_prod(factors, 1)
+
+
+def discounted_sum(rewards: tf.Tensor, factors: tf.Tensor, mask: masks.Mask) -> tf.Tensor:
+    """Sums `[batch, n, ...]` rewards, each scaled by all the `factors` before it."""
+    expand = (..., *[None] * (rewards.shape.rank - 2))
+    scales = tf.math.cumprod(factors, axis=1, exclusive=True)
+    terms = tf.cast(scales, rewards.dtype)[expand] * rewards
+    return tf.reduce_sum(masks.select(None if mask is None else mask[expand], terms, 0), 1)
+
+
+def _like(rewards: tf.Tensor, name: str, tensor: tf.Tensor) -> tf.Tensor:
+    if not tensor.shape.is_compatible_with(rewards.shape[:2]):
+        raise ValueError(
+            f"{name} has shape {tensor.shape}, but must be {rewards.shape[:2]}, like "
+            "the first two axes of rewards."
+        )
+    if tensor.shape.is_fully_defined() and rewards.shape.is_fully_defined():
+        return tensor
+    same = tf.reduce_all(tf.equal(tf.shape(tensor), tf.shape(rewards)[:2]))
+    message = f"{name} must match the first two axes of rewards, but has shape"
+    return modes.after(modes.require(same, message, tf.shape(tensor)), tensor)
+
+
+def _positions(rings: list[tf.Tensor], indices: Any, num_steps: int) -> tf.Tensor:
+    """Checks the arguments of `gather_nstep`, and returns the rows to gather."""
+    num_steps = arguments.whole_number("num_steps", num_steps)
+    shapes = [ring.shape for ring in rings]
+    known = {shape[0] for shape in shapes if shape.rank} - {None}
+    if not rings or len(known) > 1 or any(shape.rank == 0 for shape in shapes):
+        raise ValueError(f"values must share their first axis, but have shapes {shapes}.")
+    if known and num_steps > min(known):
+        raise ValueError(f"num_steps is {num_steps}, but the ring has {min(known)} rows.")
+    size = tf.cast(values.size(rings[0], 0), tf.int64)
+    starts = tf.convert_to_tensor(values.indices("indices", indices))
+    checks = modes.require(
+        tf.reduce_all((starts >= 0) & (starts < size)) & (num_steps <= size),
+        "indices and num_steps must fit in the ring. Its size, and the indices:",
+        size,
+        starts,
+    )
+    return windows.ring_positions(modes.after(checks, starts), num_steps, size)

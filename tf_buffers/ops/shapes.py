@@ -1,0 +1,44 @@
+"""Reshapes that keep what is known of a shape, and skip the op when they can."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+
+def reshape_inner(tensor: tf.Tensor, outer_rank: int, inner: Sequence[int]) -> tf.Tensor:
+    """Returns `tensor` with the shape `inner` after its first `outer_rank` axes."""
+    outer = tensor.shape[:outer_rank].as_list()
+    if tensor.shape[outer_rank:].as_list() == list(inner):
+        return tensor
+    if None not in outer:
+        return tf.reshape(tensor, [*outer, *inner])
+    if outer.count(None) == 1 and 0 not in (*outer, *inner):
+        return tf.reshape(tensor, [-1 if n is None else n for n in (*outer, *inner)])
+    shape = tf.concat([tf.shape(tensor)[:outer_rank], tf.constant(inner, tf.int32)], 0)
+    return tf.ensure_shape(tf.reshape(tensor, shape), [*outer, *inner])
+
+
+def merge_outer(tensor: tf.Tensor, outer_rank: int) -> tf.Tensor:
+    """Returns `tensor` with its first `outer_rank` axes merged into one."""
+    if outer_rank == 1:
+        return tensor
+    inner = tensor.shape[outer_rank:].as_list()
+    rows = tensor.shape[:outer_rank].num_elements()
+    if rows is None:
+        rows = tf.reduce_prod(tf.shape(tensor)[:outer_rank]) if 0 in inner else -1
+    return tf.reshape(tensor, [rows, *inner])
+
+
+def swap_outer(tensor: tf.Tensor | None) -> tf.Tensor | None:
+    """Turns `[envs, time]` into `[time, envs]` and back. Leaves other ranks alone."""
+    if tensor is None or tensor.shape.rank != 2:
+        return tensor
+    return tf.transpose(tensor)
+
+
+def outer_zeros(tensor: tf.Tensor, outer_rank: int) -> tf.Tensor:
+    """Returns int64 zeros in the shape of the first `outer_rank` axes of `tensor`."""
+    outer = tensor.shape[:outer_rank]
+    zeros = tf.zeros(outer if outer.is_fully_defined() else tf.shape(tensor)[:outer_rank], tf.int64)
+    zeros.set_shape(outer)
+    return zeros

@@ -1,0 +1,178 @@
+"""Conversion of users' values to a field's dtype and shape, or a clear refusal."""
+
+import reprlib
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers import arguments, modes
+from tf_buffers.specs import Field
+
+Value = Any
+"""A NumPy array or a tensor. NumPy stays NumPy, since it is cheaper to handle."""
+
+Axes = Sequence[tuple[str, Any]]
+"""Leading axes: each a name and a size, which is an int, a tensor or None for any."""
+
+
+def convert(value: Any, field: Field) -> Value:
+    """Returns `value` in the field's dtype. Only a float may be rounded on the way."""
+    if type(value) is np.ndarray and value.dtype == field.numpy_dtype and value.dtype.kind != "O":
+        return value
+    if _holds_tensors(value):
+        return _convert_tensor(tf.convert_to_tensor(value), field)
+    if field.dtype == tf.string:
+        return _convert_strings(value, field)
+    return _convert_numbers(value, field)
+
+
+def rank(value: Value) -> int | None:
+    """Returns the number of axes, if it is known before the graph runs."""
+    return value.ndim if type(value) is np.ndarray else value.shape.rank
+
+
+def size(value: Value, axis: int) -> int | tf.Tensor:
+    """Returns the length of an axis: an int if it is known, or else a tensor."""
+    known = None if rank(value) is None else value.shape[axis]
+    return tf.shape(value)[axis] if known is None else known
+
+
+def conform(value: Value, field: Field, axes: Axes) -> Value:
+    """Returns `value`, checked to have the leading `axes` and then the field's shape.
+
+    What is unknown while tracing is checked when the graph runs.
+    """
+    wanted = [*(length for _, length in axes), *field.shape]
+    known = [length if isinstance(length, int) else None for length in wanted]
+    shape = tf.TensorShape(value.shape)
+    named = [f"{n}={size}" if isinstance(size, int) else n for n, size in axes]
+    takes = _show([*named, *field.shape])
+    if not shape.is_compatible_with(known):
+        came = _show(shape.as_list())
+        raise ValueError(f"{field.name} has shape {came}, but this buffer takes {takes}.")
+    if shape.rank is not None and all(
+        length is None or (isinstance(length, int) and length == have)
+        for length, have in zip(wanted, shape, strict=True)
+    ):
+        return value
+
+    # The padding lets shapes of different ranks be compared.
+    actual = tf.pad(tf.shape(value), [[0, len(wanted)]])
+    fits = tf.equal(tf.rank(value), len(wanted))
+    for axis, length in enumerate(wanted):
+        if length is not None:
+            fits &= tf.equal(actual[axis], length)
+    message = f"This buffer takes {takes}, but {field.name} has shape"
+    checks = modes.require(fits, message, tf.shape(value))
+    return tf.ensure_shape(modes.after(checks, value), known)
+
+
+def integers(name: str, value: Any) -> Value:
+    """Returns `value`, which may be of any integer dtype, as int64."""
+    if _holds_tensors(value):
+        value = tf.convert_to_tensor(value)
+        if value.dtype.is_integer:
+            return tf.cast(value, tf.int64)
+    elif np.asarray(value).dtype == bool:
+        raise TypeError(f"{name} must be integers, but got bools: {_brief(value)}.")
+    return convert(value, Field(name, tf.int64))
+
+
+def indices(name: str, value: Any) -> Value:
+    """Returns `value` as an int64 vector of any length."""
+    value = integers(name, value)
+    if rank(value) == 1:
+        return value
+    return conform(value, Field(name, tf.int64), [("batch", None)])
+
+
+def reals(name: str, value: Any) -> Value:
+    """Returns `value`, which may be of any integer or float dtype, as float32."""
+    if _holds_tensors(value):
+        value = tf.convert_to_tensor(value)
+        if value.dtype.is_integer:
+            value = tf.cast(value, tf.float32)
+    elif np.asarray(value).dtype.kind in "iu":
+        value = np.asarray(value, np.float32)
+    return convert(value, Field(name, tf.float32))
+
+
+def count(name: str, value: Any) -> int | tf.Tensor:
+    """Returns a positive size as an int, or as an int32 tensor if it is symbolic."""
+    if not tf.is_tensor(value):
+        return arguments.whole_number(name, value)
+    value = conform(integers(name, value), Field(name, tf.int64), ())
+    known = tf.get_static_value(value)
+    if known is not None:
+        return arguments.whole_number(name, int(known))
+    checks = modes.require(value > 0, f"{name} must be at least 1, but got", value)
+    return modes.after(checks, tf.cast(value, tf.int32))
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensors, value))
+    return not isinstance(value, np.ndarray | np.generic) and tf.is_tensor(value)
+
+
+def _convert_tensor(tensor: tf.Tensor, field: Field) -> tf.Tensor:
+    if tensor.dtype == field.dtype:
+        return tensor
+    if tensor.dtype.is_floating and field.dtype.is_floating:
+        return tf.cast(tensor, field.dtype)
+    raise TypeError(
+        f"{field.name} has dtype {tensor.dtype.name}, but this buffer takes "
+        f"{field.dtype.name}. Convert it first, for example with tf.cast."
+    )
+
+
+def _convert_strings(value: Any, field: Field) -> np.ndarray:
+    # As objects, because NumPy's own string dtypes drop trailing zero bytes.
+    array = np.array(value, dtype=object)
+    if not all(isinstance(item, str | bytes) for item in array.flat):
+        raise TypeError(f"{field.name} is {_brief(value)}, but this buffer takes strings there.")
+    return array
+
+
+def _convert_numbers(value: Any, field: Field) -> np.ndarray:
+    try:
+        array = np.asarray(None if isinstance(value, Mapping) else value)
+    except ValueError:
+        raise ValueError(
+            f"{field.name} has rows of different lengths: {_brief(value)}. Pad them."
+        ) from None
+    if array.dtype == field.numpy_dtype:
+        return array
+    is_float = array.dtype.kind == "f" or array.dtype == tf.bfloat16.as_numpy_dtype
+    if not is_float and array.dtype.kind not in "biuc":
+        raise TypeError(
+            f"{field.name} is {_brief(value)}, but this buffer takes an array of "
+            f"{field.dtype.name} there."
+        )
+    if is_float and field.dtype.is_floating:
+        with np.errstate(over="ignore"):
+            return array.astype(field.numpy_dtype)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        converted = array.astype(field.numpy_dtype)
+        # The round trip finds rounding, and the direct comparison a flipped sign.
+        same = (converted.astype(array.dtype) == array) & (converted == array)
+        same |= (converted != converted) & (array != array)
+    if not same.all():
+        raise ValueError(
+            f"{field.name} holds {array[~same].flat[0]}, but this buffer takes "
+            f"{field.dtype.name}, which would change it. Convert it first, or use a "
+            "wider dtype in the spec."
+        )
+    return converted
+
+
+def _show(dimensions: Sequence[Any]) -> str:
+    return f"({', '.join(map(str, dimensions))}{',' * (len(dimensions) == 1)})"
+
+
+def _brief(value: Any) -> str:
+    return reprlib.repr(value)
