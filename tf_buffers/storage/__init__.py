@@ -1,0 +1,1 @@
+"""The private state that buffers and their parts are made of."""

@@ -1,0 +1,110 @@
+"""The critical section that makes a buffer's calls atomic."""
+
+import collections
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tf_buffers import modes
+
+_Result = TypeVar("_Result")
+
+# TensorFlow keeps each mutex, and a thread for it, until the process ends. So the
+# names of dead locks are used again.
+_free_names: collections.deque[str] = collections.deque()
+
+_REENTERED = (
+    "This call needs the buffer's lock, which exclusive() already holds. Give "
+    "exclusive() a function compiled with tf.function(jit_compile=True), or call "
+    "the buffer without exclusive()."
+)
+
+
+class Lock:
+    """A `tf.CriticalSection` that is safe to build atomic calls on."""
+
+    def __init__(self) -> None:
+        try:
+            name = _free_names.pop()
+        except IndexError:
+            name = f"tf_buffers_{uuid.uuid4().hex}"
+        weakref.finalize(self, _free_names.append, name)
+        # Sections made eagerly without a shared name all share one mutex.
+        self._section = tf.CriticalSection(name="lock", shared_name=name)
+        self._thread = threading.local()
+        self._lock_free: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def hold(self, body: Callable[[], _Result]) -> _Result:
+        """Returns `body()`, run under the lock. XLA cannot compile a lock, and omits it."""
+        if modes.in_xla():
+            return body()
+        self.refuse_reentry()
+        self._thread.holds = True
+        try:
+            if tf.executing_eagerly():
+                return self._hold_eagerly(body)
+            return self._hold_in_graph(body)
+        finally:
+            self._thread.holds = False
+
+    def refuse_reentry(self) -> None:
+        """Raises if this thread is inside `hold`, where it would wait for ever."""
+        if getattr(self._thread, "holds", False):
+            raise ValueError(_REENTERED)
+
+    def refuse_locking(self, function: Callable[[], object]) -> None:
+        """Raises if `function` is a `tf.function` that takes a lock itself.
+
+        `refuse_reentry` cannot see that once the function has been traced.
+        """
+        if not hasattr(function, "get_concrete_function") or function in self._lock_free:
+            return
+        graph = function.get_concrete_function().graph.as_graph_def()
+        if any(n.op == "MutexLock" for f in graph.library.function for n in f.node_def):
+            raise ValueError(_REENTERED)
+        self._lock_free.add(function)
+
+    def _hold_eagerly(self, body: Callable[[], _Result]) -> _Result:
+        results: list[_Result] = []
+        errors: list[BaseException] = []
+
+        def guarded() -> tf.Tensor:
+            # An exception that left `execute` would keep the lock while it lived.
+            try:
+                results.append(body())
+            except BaseException as error:
+                errors.append(error)
+            return tf.constant(True)
+
+        self._section.execute(guarded, exclusive_resource_access=False)
+        if errors:
+            raise errors.pop()
+        return results.pop()
+
+    def _hold_in_graph(self, body: Callable[[], _Result]) -> _Result:
+        graph = tf.compat.v1.get_default_graph()
+        results: list[_Result] = []
+
+        def guarded() -> tf.Operation:
+            first = len(graph.get_operations())
+            results.append(body())
+            # The lock is released once the result is ready, so the result must wait
+            # for every read and write.
+            made = graph.get_operations()[first:]
+            return tf.group([op for op in made if _touches_state(op)])
+
+        released = self._section.execute(guarded, exclusive_resource_access=False)
+
+        def once_released(value: Any) -> Any:
+            return modes.after([released], value) if tf.is_tensor(value) else value
+
+        return tf.nest.map_structure(once_released, results.pop())
+
+
+def _touches_state(op: tf.Operation) -> bool:
+    # A function's captured variables are placeholders, which run before anything.
+    return op.type != "Placeholder" and op.op_def.is_stateful

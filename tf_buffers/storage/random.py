@@ -1,0 +1,79 @@
+"""Random numbers whose state is a variable."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers import arguments
+from tf_buffers.ops import masks
+from tf_buffers.storage import memory
+from tf_buffers.storage.archive import Saved
+
+_PHILOX = 1
+_MANTISSA = 2**53
+
+
+class Random(tf.Module):
+    """A Philox key and counter. Each `split` gives a stream of its own.
+
+    Without a `seed` it follows `tf.random.set_seed`, as TensorFlow's own ops do.
+    """
+
+    def __init__(self, seed: int | None):
+        super().__init__(name="random")
+        if seed is None:
+            global_seed, op_seed = tf.compat.v1.random.get_seed(None)
+            entropy = None if global_seed is None else [global_seed, op_seed]
+        else:
+            entropy = [arguments.whole_number("seed", seed, -(2**63)) % 2**64]
+        key = np.random.SeedSequence(entropy).generate_state(1, np.uint64).view(np.int64)
+        self._state = memory.variable("state", [3], tf.int64, [key[0], 0, 0])
+
+    def split(self, used: masks.Mask = None) -> "Stream":
+        """Returns the next stream, and moves on to another if it is `used`."""
+        state = self._state.value()
+        step = masks.select(used, tf.constant([0, 0, 1], tf.int64), 0)
+        self._state.assign_add(step, read_value=False)
+        return Stream(state)
+
+    def export(self) -> dict[str, tf.Tensor]:
+        """Returns the arrays for a save."""
+        return {"random": self._state.value()}
+
+    def check(self, saved: Saved) -> np.ndarray:
+        """Returns the state in a save."""
+        return saved.read("random", np.int64, [3])
+
+    def restore(self, saved: Saved) -> None:
+        """Takes on the state in a save."""
+        self._state.assign(self.check(saved))
+
+
+class Stream:
+    """Random numbers for one draw. Asking twice gives the same bits twice."""
+
+    def __init__(self, state: tf.Tensor):
+        self._state = state
+
+    def integers(self, shape: Sequence[int | tf.Tensor], bound: tf.Tensor) -> tf.Tensor:
+        """Returns int64 values from 0 up to, but without, `bound`, which is positive."""
+        key, counter = tf.split(tf.bitcast(self._state, tf.uint64), [1, 2])
+        return tf.raw_ops.StatelessRandomUniformIntV2(
+            shape=shape,
+            key=key,
+            counter=counter,
+            alg=_PHILOX,
+            minval=tf.constant(0, tf.int64),
+            maxval=tf.convert_to_tensor(bound, tf.int64),
+        )
+
+    def fractions(self, shape: Sequence[int | tf.Tensor]) -> tf.Tensor:
+        """Returns float64 values from 0 up to, but without, 1."""
+        # From integers, because float draws differ with and without XLA.
+        return tf.cast(self.integers(shape, _MANTISSA), tf.float64) * (1 / _MANTISSA)
+
+    def fork(self, number: int | tf.Tensor) -> "Stream":
+        """Returns another stream for each `number` from 1 to 2^24."""
+        offset = tf.cast(number, tf.int64) * tf.constant([0, 2**39, 0], tf.int64)
+        return Stream(self._state + offset)

@@ -1,0 +1,82 @@
+"""Rows of steps in variables."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers.elements import LAST
+from tf_buffers.ops import masks
+from tf_buffers.specs import Field
+from tf_buffers.storage import memory
+from tf_buffers.storage.packing import Packing
+
+
+class Table(tf.Module):
+    """`size` rows, read and written by index.
+
+    Two more rows keep shapes static and masks cheap: a masked write goes to the spare
+    row, and a masked read comes from the blank one, which is padding.
+
+    The variables must never be read whole: after sparse access, that copies them.
+    """
+
+    def __init__(self, fields: Sequence[Field], size: int):
+        super().__init__(name="table")
+        self.packing = Packing(fields)
+        self._spare, self._blank = size, size + 1
+        blank = self.packing.pack_arrays([_padding(field) for field in fields], 0)
+        self._columns = [
+            memory.variable("column", [size + 2, len(row)], column.dtype, row)
+            for column, row in zip(self.packing.columns, blank, strict=True)
+        ]
+
+    def write(self, rows: tf.Tensor, columns: Sequence[tf.Tensor], mask: masks.Mask = None) -> None:
+        """Writes packed `columns` at `rows`, which are distinct where `mask` is true."""
+        rows = masks.select(mask, rows, self._spare)
+        for variable, values in zip(self._columns, columns, strict=True):
+            scatter(variable, rows, values)
+
+    def write_arrays(self, rows: tf.Tensor, leaves: Sequence[np.ndarray]) -> None:
+        """Writes the `[n, ...]` NumPy values of each field at `[n]` rows."""
+        packed = zip(self.packing.pack_arrays(leaves, 1), self.packing.columns, strict=True)
+        self.write(rows, [tf.constant(array, column.dtype) for array, column in packed])
+
+    def gather(
+        self, rows: tf.Tensor, mask: masks.Mask = None, only: Collection[int] | None = None
+    ) -> list[tf.Tensor | None]:
+        """Returns packed columns at `rows`: those that hold the fields `only`, or all."""
+        rows = masks.select(mask, rows, self._blank)
+        return [
+            gather(variable, rows) if wanted else None
+            for variable, wanted in zip(self._columns, self.packing.holding(only), strict=True)
+        ]
+
+    def read(
+        self, rows: tf.Tensor, mask: masks.Mask = None, only: Collection[int] | None = None
+    ) -> list[tf.Tensor | None]:
+        """Returns each field at `rows`. One that is not among `only` may be None."""
+        return self.packing.unpack(self.gather(rows, mask, only))
+
+
+def gather(variable: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
+    """Returns `variable[indices]`."""
+    return variable.sparse_read(indices)
+
+
+def scatter(variable: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:
+    """Sets `variable[indices]`. Of different values for one index, any may win."""
+    # The raw op, because the variable's own methods also read it whole in a graph.
+    tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=indices, updates=values)
+
+
+def assign(variable: tf.Variable, value: tf.Tensor) -> None:
+    """Sets all of `variable`, without reading it back."""
+    variable.assign(value, read_value=False)
+
+
+def _padding(field: Field) -> np.ndarray:
+    if field.dtype == tf.string:
+        return np.full(field.shape, b"", object)
+    is_step_type = field.path == ("step_type",) and field.dtype.is_integer
+    return np.full(field.shape, LAST if is_step_type else 0, field.numpy_dtype)

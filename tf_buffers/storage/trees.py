@@ -1,0 +1,147 @@
+"""Wide, shallow trees over an array: of sums, and of maxima."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_buffers.ops import masks
+from tf_buffers.storage import memory, table
+
+
+class _Tree(tf.Module, abc.ABC):
+    """Leaves, and above them levels in which a value summarises a block of the last.
+
+    All levels share one `[blocks, fan_out]` variable, leaves first, so that a graph
+    loop can walk them. A parent is always computed afresh from its children, so
+    rounding errors never add up.
+    """
+
+    def __init__(self, name: str, size: int, fan_out: int, dtype: tf.DType, neutral: Any):
+        super().__init__(name=name)
+        self.size = size
+        self._fan_out = fan_out
+        self._neutral = neutral
+        widths = [size]
+        while widths[-1] > fan_out:
+            widths.append(-(-widths[-1] // fan_out))
+        blocks = [-(-width // fan_out) for width in widths]
+        self._widths = tuple(widths)
+        self._offsets = tuple(sum(blocks[:level]) for level in range(len(blocks)))
+        self._blocks = memory.variable("blocks", [sum(blocks), fan_out], dtype, neutral)
+
+    def get(self, leaves: tf.Tensor) -> tf.Tensor:
+        """Returns the values of `[n]` leaves."""
+        # In two steps, because `ResourceGatherNd` does not compile.
+        blocks = table.gather(self._blocks, leaves // self._fan_out)
+        return tf.gather(blocks, leaves % self._fan_out, batch_dims=1)
+
+    def set(self, leaves: tf.Tensor, values: tf.Tensor) -> None:
+        """Sets `[n]` leaves. One that is named twice must get the same value twice."""
+        offsets = tf.constant(self._offsets, tf.int64)
+
+        def climb(level: tf.Tensor, nodes: tf.Tensor, values: tf.Tensor) -> tuple:
+            offset = tf.gather(offsets, level)
+            tf.raw_ops.ResourceScatterNdUpdate(
+                ref=self._blocks.handle, indices=self._address(offset, nodes), updates=values
+            )
+            parents = nodes // self._fan_out
+            children = table.gather(self._blocks, offset + parents)
+            return level + 1, parents, self._summarise(children)
+
+        _repeat(len(self._offsets), climb, leaves, tf.ensure_shape(values, leaves.shape))
+
+    def reset(self, leaves: tf.Tensor | None = None) -> None:
+        """Sets all `[size]` leaves, by default to the value that counts for nothing."""
+        if leaves is None:
+            neutral = tf.constant(self._neutral, self._blocks.dtype)
+            table.assign(self._blocks, tf.fill(self._blocks.shape, neutral))
+        else:
+            table.assign(self._blocks, self._grow(leaves))
+
+    def _grow(self, values: tf.Tensor) -> tf.Tensor:
+        """Returns all the blocks of a tree with these leaves."""
+        levels = []
+        neutral = tf.constant(self._neutral, values.dtype)
+        for width in self._widths:
+            padded = tf.pad(values, [[0, -width % self._fan_out]], constant_values=neutral)
+            levels.append(tf.reshape(padded, [-1, self._fan_out]))
+            values = self._summarise(levels[-1])
+        return tf.concat(levels, 0)
+
+    def _address(self, offset: int | tf.Tensor, nodes: tf.Tensor) -> tf.Tensor:
+        return tf.stack([offset + nodes // self._fan_out, nodes % self._fan_out], -1)
+
+    @abc.abstractmethod
+    def _summarise(self, blocks: tf.Tensor) -> tf.Tensor:
+        """Reduces `[n, fan_out]` children to their `[n]` parents."""
+
+
+class SumTree(_Tree):
+    """Finds where a running total over the leaves, none negative, passes a target."""
+
+    def __init__(self, size: int, dtype: tf.DType):
+        super().__init__("sum_tree", size, 8, dtype, 0)
+
+    def total(self) -> tf.Tensor:
+        """Returns the sum of all leaves."""
+        return tf.reduce_sum(table.gather(self._blocks, self._offsets[-1]))
+
+    def find(self, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the leaf that each of `[n]` targets falls in, and how far into it.
+
+        A leaf of zero is never found while the total is positive, whatever the
+        rounding: each level takes the last positive child that begins by the target.
+        """
+        offsets = tf.constant(self._offsets[::-1], tf.int64)
+        places = tf.range(self._fan_out, dtype=tf.int64)
+
+        def descend(depth: tf.Tensor, nodes: tf.Tensor, targets: tf.Tensor) -> tuple:
+            children = table.gather(self._blocks, tf.gather(offsets, depth) + nodes)
+            begins = tf.cumsum(children, axis=1, exclusive=True)
+            reached = (children > 0) & (begins <= targets[:, None])
+            place = tf.reduce_max(masks.select(reached, places, 0), 1)
+            passed = tf.reduce_max(masks.select(reached, begins, 0), 1)
+            return depth + 1, nodes * self._fan_out + place, targets - passed
+
+        roots = tf.zeros_like(targets, tf.int64)
+        return _repeat(len(self._offsets), descend, roots, targets)
+
+    def _summarise(self, blocks: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(blocks, 1)
+
+
+class MaxTree(_Tree):
+    """Finds the k largest int64 leaves, looking at about k blocks on each level."""
+
+    def __init__(self, size: int):
+        super().__init__("max_tree", size, 16, tf.int64, tf.int64.min)
+
+    def largest(self, k: int | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the `k` largest values in falling order, and their leaves.
+
+        If fewer than `k` leaves were set, the rest have the lowest int64 for a value,
+        and any index. `k` is at most the size.
+        """
+        nodes = tf.zeros([1], tf.int64)
+        values = tf.constant([tf.int64.max], tf.int64)
+        for offset, width in zip(self._offsets[::-1], self._widths[::-1], strict=True):
+            # A node that only pads its level has no children, and must not get any.
+            blocks = offset + tf.minimum(nodes, (width - 1) // self._fan_out)
+            children = tf.minimum(table.gather(self._blocks, blocks), values[:, None])
+            children = tf.reshape(children, [-1])
+            keep = min(k, width) if isinstance(k, int) else tf.minimum(k, width)
+            values, chosen = tf.math.top_k(children, keep)
+            chosen = tf.cast(chosen, tf.int64)
+            parents = tf.gather(nodes, chosen // self._fan_out)
+            nodes = parents * self._fan_out + chosen % self._fan_out
+        return values, nodes
+
+    def _summarise(self, blocks: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(blocks, 1)
+
+
+def _repeat(times: int, step: Callable[..., tuple], *state: tf.Tensor) -> tuple:
+    """Runs `step` over the levels in a graph loop, which XLA runs faster than unrolled."""
+    return tuple(tf.while_loop(lambda level, *_: level < times, step, (0, *state))[1:])
