@@ -1,0 +1,34 @@
+"""Experience replay that lives inside the TensorFlow graph."""
+
+from tf_buffers import ops
+from tf_buffers.buffers.replay import ReplayBuffer
+from tf_buffers.elements import NStepTransition, Sample, SampleInfo, Step
+from tf_buffers.readers.frame_stack import FrameStack
+from tf_buffers.readers.nstep import NStepReader
+from tf_buffers.readers.step import StepReader
+from tf_buffers.readers.window import WindowReader
+from tf_buffers.samplers.epoch import EpochSampler
+from tf_buffers.samplers.prioritized import PrioritizedSampler
+from tf_buffers.samplers.uniform import UniformSampler
+from tf_buffers.writers.max_value import MaxValueWriter
+from tf_buffers.writers.round_robin import RoundRobinWriter
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EpochSampler",
+    "FrameStack",
+    "MaxValueWriter",
+    "NStepReader",
+    "NStepTransition",
+    "PrioritizedSampler",
+    "ReplayBuffer",
+    "RoundRobinWriter",
+    "Sample",
+    "SampleInfo",
+    "Step",
+    "StepReader",
+    "UniformSampler",
+    "WindowReader",
+    "ops",
+]

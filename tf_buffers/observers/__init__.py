@@ -1,0 +1,1 @@
+"""Observers that stand between a driver and its buffers."""

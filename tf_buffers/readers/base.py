@@ -1,0 +1,24 @@
+"""What a buffer asks of a reader."""
+
+import abc
+
+from tf_buffers.elements import Nest
+from tf_buffers.ops import masks
+from tf_buffers.specs import Fields
+from tf_buffers.storage.slots import Positions, StartRule
+from tf_buffers.storage.steps import Steps
+
+
+class Reader(abc.ABC):
+    """A frozen description. The state that its rule needs is built by the writer's."""
+
+    @abc.abstractmethod
+    def _rule(self, fields: Fields) -> StartRule:
+        """Returns which steps are starts, or raises if `fields` lacks what it needs."""
+
+    @abc.abstractmethod
+    def _read(self, steps: Steps, at: Positions, valid: masks.Mask) -> tuple[Nest, masks.Mask]:
+        """Returns the items that start `at`, and the mask of their outer axes.
+
+        The starts are drawable where `valid`. Other rows must come back as padding.
+        """

@@ -1,0 +1,134 @@
+"""Stacks of frames, stored one frame a step."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tf_buffers import arguments, modes
+from tf_buffers.elements import FIRST
+from tf_buffers.ops import frames, masks
+from tf_buffers.specs import Field, Fields
+from tf_buffers.storage.slots import Positions, Slots
+from tf_buffers.storage.steps import Steps
+
+
+@gin.configurable(module="tf_buffers")
+@dataclasses.dataclass(frozen=True)
+class FrameStack:
+    """Says that a field is a sliding stack of frames, so that only the newest is stored.
+
+    Every reader still returns what was added. Only a step of type 0 restarts the
+    stack, so it carries on through a lost life. Steps whose older frames are gone are
+    not drawable.
+
+    Attributes:
+        depth: the frames in a stack, oldest first.
+        axis: the axis of one step's field along which they lie.
+        padding: what fills an episode's first stack: "repeat" for its first frame,
+            or "zero". A first step that contradicts it is an error.
+        key: the field's name, or a tuple of keys. Every leaf below it is a stack.
+    """
+
+    depth: int
+    axis: int = dataclasses.field(default=-1, kw_only=True)
+    padding: str = dataclasses.field(default="repeat", kw_only=True)
+    key: str | tuple[Any, ...] = dataclasses.field(default="observation", kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "depth", arguments.whole_number("depth", self.depth, 2))
+        object.__setattr__(self, "axis", arguments.whole_number("axis", self.axis, -255))
+        arguments.one_of("padding", self.padding, ("repeat", "zero"))
+        if isinstance(self.key, list):
+            object.__setattr__(self, "key", tuple(self.key))
+
+    def _steps(self, fields: Fields, slots: Slots) -> Steps:
+        """Returns the storage for one buffer."""
+        return _StackedSteps(self, fields, slots)
+
+
+class _StackedSteps(Steps):
+    def __init__(self, stack: FrameStack, fields: Fields, slots: Slots):
+        step_type = fields.need_episodes(repr(stack), "leave frame_stack out")
+        stacked = fields.need(stack.key, repr(stack), "Set key to one.")
+        stored = [_frame(stack, f) if i in stacked else f for i, f in enumerate(fields)]
+        super().__init__(fields, slots, stored)
+        self.lookback = stack.depth - 1
+        self._stack = stack
+        self._step_type = step_type
+        self._stacked = tuple(stacked)
+
+    def encode(
+        self, leaves: list[tf.Tensor], outer_rank: int, mask: masks.Mask
+    ) -> tuple[list[tf.Tensor], masks.Mask]:
+        begins = masks.both(mask, tf.equal(leaves[self._step_type], FIRST))
+        leaves, storable = list(leaves), None
+        for index in self._stacked:
+            axis = outer_rank + self._axis(index)
+            good = frames.begin_with(self._stack.padding, leaves[index], axis, begins)
+            checks = modes.require(
+                tf.reduce_all(good),
+                f"{self.fields[index].name} at a step of type 0 is not the stack that "
+                f"{self._stack!r} begins an episode with. Set its axis and padding to "
+                "match the env.",
+            )
+            leaves[index] = modes.after(checks, tf.gather(leaves[index], self.lookback, axis=axis))
+            storable = masks.both(storable, good)
+        return leaves, storable if modes.in_xla() else None
+
+    def bounds(self) -> tuple[tf.Tensor, tf.Tensor]:
+        oldest, end = self.slots.bounds()
+        lanes = tf.range(end.shape[0], dtype=tf.int64)
+        # The oldest steps lack earlier frames, up to the first that restarts the stack.
+        lacking = self._before_restart(Positions(lanes, oldest).windows(self.lookback), False)
+        return oldest + masks.count(lacking, 1), end
+
+    def _leaves(
+        self, at: Positions, mask: masks.Mask, only: Collection[int] | None
+    ) -> list[tf.Tensor | None]:
+        wanted = range(len(self.fields)) if only is None else only
+        plain = [index for index in wanted if index not in self._stacked]
+        stacked = [index for index in wanted if index in self._stacked]
+        leaves = super()._leaves(at, mask, plain)
+        if stacked:
+            sources, in_stack = self._sources(at)
+            mask = masks.both(None if mask is None else mask[..., None], in_stack)
+            stacks = super()._leaves(sources, mask, stacked)
+            outer_rank = at.step.shape.rank
+            for index in stacked:
+                leaves[index] = frames.move_axis(
+                    stacks[index], outer_rank, outer_rank + self._axis(index)
+                )
+        return leaves
+
+    def _sources(self, at: Positions) -> tuple[Positions, masks.Mask]:
+        """Returns the `[..., depth]` steps with the frames of stacks, and which exist."""
+        reach = self._before_restart(at.windows(self.lookback, 1 - self.lookback), True)
+        begin = (at.step - masks.count(reach, -1))[..., None]
+        lane, steps = at.windows(self._stack.depth, -self.lookback)
+        if self._stack.padding == "zero":
+            return Positions(lane, steps), steps >= begin
+        return Positions(lane, tf.maximum(steps, begin)), None
+
+    def _before_restart(self, window: Positions, backwards: bool) -> tf.Tensor:
+        """Returns which steps of windows are passed before one of type 0 is met."""
+        step_types = super()._leaves(window, None, [self._step_type])[self._step_type]
+        restarts = tf.cast(tf.equal(step_types, FIRST), tf.int32)
+        return tf.equal(tf.cumsum(restarts, axis=-1, reverse=backwards), 0)
+
+    def _axis(self, index: int) -> int:
+        return self._stack.axis % len(self.fields[index].shape)
+
+
+def _frame(stack: FrameStack, field: Field) -> Field:
+    """Returns the field that holds one frame of the stacked `field`."""
+    shape = list(field.shape)
+    if not -len(shape) <= stack.axis < len(shape) or shape[stack.axis] != stack.depth:
+        raise ValueError(
+            f"{stack!r} needs {stack.depth} frames along axis {stack.axis}, but "
+            f"{field.name} has shape {field.shape}. Set depth and axis to match."
+        )
+    del shape[stack.axis]
+    return Field(field.name, field.dtype, shape, field.path)

@@ -1,0 +1,37 @@
+"""The reader of single steps."""
+
+import dataclasses
+
+import gin
+
+from tf_buffers import arguments
+from tf_buffers.elements import Nest
+from tf_buffers.ops import masks
+from tf_buffers.readers.base import Reader
+from tf_buffers.specs import Fields
+from tf_buffers.storage.slots import Positions, StartRule
+from tf_buffers.storage.steps import Steps
+
+
+@gin.configurable(module="tf_buffers")
+@dataclasses.dataclass(frozen=True)
+class StepReader(Reader):
+    """Reads stored steps as they are, shaped `[batch, ...]`.
+
+    Attributes:
+        include_boundary: whether to draw the steps of type 2 as well.
+    """
+
+    include_boundary: bool = True
+
+    def __post_init__(self) -> None:
+        arguments.one_of("include_boundary", self.include_boundary, (True, False))
+
+    def _rule(self, fields: Fields) -> StartRule:
+        if self.include_boundary:
+            return StartRule(needs_order=False)
+        fields.need_episodes(repr(self), "set include_boundary=True")
+        return StartRule(shortest=1, skips_boundary=True, needs_order=False)
+
+    def _read(self, steps: Steps, at: Positions, valid: masks.Mask) -> tuple[Nest, masks.Mask]:
+        return steps.read(at, valid), masks.dense(valid, at.step)

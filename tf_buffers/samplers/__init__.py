@@ -1,0 +1,1 @@
+"""Samplers decide which of the drawable items to draw. They never see data."""

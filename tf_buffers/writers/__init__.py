@@ -1,0 +1,1 @@
+"""Writers decide which row a new step takes, if any."""

@@ -1,0 +1,19 @@
+"""What a buffer asks of a writer."""
+
+import abc
+from typing import ClassVar
+
+from tf_buffers.specs import Fields
+from tf_buffers.storage.counters import Counters
+from tf_buffers.storage.slots import Slots
+
+
+class Writer(abc.ABC):
+    """A frozen description, which builds fresh state for each buffer that uses it."""
+
+    _format_name: ClassVar[str]
+    """Names the writer in saved data, and so must never change."""
+
+    @abc.abstractmethod
+    def _slots(self, fields: Fields, capacity: int, num_envs: int, counters: Counters) -> Slots:
+        """Returns the state for a buffer of steps."""

@@ -1,0 +1,101 @@
+"""The writer that keeps the best items."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tf_buffers import arguments, values
+from tf_buffers.elements import Nest
+from tf_buffers.ops import masks, ranking, shapes
+from tf_buffers.specs import Field, Fields
+from tf_buffers.storage.counters import Counters
+from tf_buffers.storage.ranked import Ranked
+from tf_buffers.storage.slots import Slots
+from tf_buffers.writers.base import Writer
+
+
+@gin.configurable(module="tf_buffers")
+@dataclasses.dataclass(frozen=True)
+class MaxValueWriter(Writer):
+    """Keeps the best items of all envs together, or the best trajectories.
+
+    Ranks are compared as float32, and of equals the older stays, so what is held is
+    what a stable sort would keep. An item ranked NaN is refused and counted as
+    invalid. Rows are not in time order, so a `ReplayBuffer` with this writer takes
+    only `StepReader`.
+
+    Attributes:
+        rank_key: a field's name, a tuple of keys that leads to one, or a function
+            from a batch of items to a tensor with a value for each.
+        reduction: how to reduce a rank over an item's time axis, if it has one:
+            "sum", "mean", "max", "min" or "median" (the lower middle).
+    """
+
+    rank_key: str | tuple[Any, ...] | Callable[[Nest], tf.Tensor] = "reward"
+    reduction: str = "sum"
+
+    _format_name = "max_value"
+
+    def __post_init__(self) -> None:
+        arguments.one_of("reduction", self.reduction, ranking.REDUCTIONS)
+        if isinstance(self.rank_key, list):
+            object.__setattr__(self, "rank_key", tuple(self.rank_key))
+        if not (isinstance(self.rank_key, str | tuple) or callable(self.rank_key)):
+            raise TypeError(
+                "rank_key must be a field's name, a tuple of keys or a function, but got "
+                f"{self.rank_key!r}."
+            )
+
+    def _slots(self, fields: Fields, capacity: int, num_envs: int, counters: Counters) -> Slots:
+        if not callable(self.rank_key):
+            self._check_rank(self._field(fields)[1])
+        return Ranked(capacity, functools.partial(self._rank_items, fields), counters)
+
+    def _rank_items(self, fields: Fields, leaves: list[tf.Tensor]) -> tf.Tensor:
+        """Returns the float32 rank of each of `[batch]` items."""
+        ranks = self._values(fields, leaves)
+        if ranks.shape[1] == 1:
+            return tf.cast(ranks[:, 0], tf.float32)
+        return ranking.reduce_ranks(ranks, masks.dense(None, ranks), self.reduction)
+
+    def _values(self, fields: Fields, leaves: list[tf.Tensor]) -> tf.Tensor:
+        """Returns the `[batch, time]` values that `rank_key` picks from items."""
+        if callable(self.rank_key):
+            ranks = tf.convert_to_tensor(self.rank_key(fields.pack(leaves)))
+            if not ranks.shape.rank or not ranks.shape[1:].is_fully_defined():
+                raise ValueError(
+                    f"rank_key returned shape {ranks.shape}, but must return (batch,) or "
+                    "(batch, time), with a known time."
+                )
+            field = Field("The result of rank_key", ranks.dtype, ranks.shape[1:])
+            ranks = values.conform(ranks, field, [("batch", values.size(leaves[0], 0))])
+        else:
+            index, field = self._field(fields)
+            ranks = leaves[index]
+        self._check_rank(field)
+        return shapes.reshape_inner(ranks, 1, [math.prod(field.shape)])
+
+    def _field(self, fields: Fields) -> tuple[int, Field]:
+        indices = fields.need(self.rank_key, "MaxValueWriter", "Set rank_key to one.")
+        if len(indices) > 1:
+            names = ", ".join(fields[index].name for index in indices)
+            raise ValueError(
+                f"rank_key {self.rank_key!r} names several fields: {names}. Give a tuple "
+                "of keys that leads to one, or a function."
+            )
+        return indices[0], fields[indices[0]]
+
+    @staticmethod
+    def _check_rank(field: Field) -> None:
+        if field.dtype == tf.string or field.dtype.is_complex:
+            raise TypeError(f"{field.name} is {field.dtype.name}, but a rank must be real.")
+        if sum(size != 1 for size in field.shape) > 1 or 0 in field.shape:
+            raise ValueError(
+                f"{field.name} has shape {field.shape} for one item, but a rank is one "
+                "number, or one for each time step. Reduce it in a rank_key function."
+            )
