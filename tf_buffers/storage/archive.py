@@ -1,6 +1,7 @@
 """A directory of named arrays, written atomically and streamed both ways."""
 
 import contextlib
+import copy
 import hashlib
 import math
 import os
@@ -37,6 +38,7 @@ class Draft:
         _refuse_foreign_manifest(self._directory / manifest.NAME)
         self._folder = self._directory / f"arrays-{uuid.uuid4().hex}"
         self._arrays: dict[str, _GrowingArray] = {}
+        self._prefix = ""
 
     def __enter__(self) -> "Draft":
         self._folder.mkdir(parents=True)
@@ -49,9 +51,15 @@ class Draft:
         # The manifest says what to keep, so an interrupt at any point loses nothing.
         _remove_unused(self._directory)
 
+    def within(self, prefix: str) -> "Draft":
+        """Returns a view of this draft that puts `prefix` before the name of each array."""
+        view = copy.copy(self)
+        view._prefix += prefix
+        return view
+
     def append(self, name: str, rows: Any) -> None:
         """Adds `rows` to the end of an array. A scalar is an array by itself."""
-        rows = np.asarray(rows)
+        name, rows = self._prefix + name, np.asarray(rows)
         if name not in self._arrays:
             path = self._folder / f"{len(self._arrays)}.npy"
             self._arrays[name] = _GrowingArray(path, rows)
@@ -59,6 +67,7 @@ class Draft:
 
     def length(self, name: str) -> int:
         """Returns the rows appended to an array so far."""
+        name = self._prefix + name
         return self._arrays[name].shape[0] if name in self._arrays else 0
 
     def publish(self, description: dict[str, Any]) -> None:
@@ -101,6 +110,19 @@ class Saved:
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def within(self, prefix: str, description: dict[str, Any]) -> "Saved":
+        """Returns the arrays under `prefix` as a save of their own, open while this is."""
+
+        def under(named: dict[str, Any]) -> dict[str, Any]:
+            return {k.removeprefix(prefix): v for k, v in named.items() if k.startswith(prefix)}
+
+        view = copy.copy(self)
+        view.description = description
+        view._entries = under(self._entries)
+        view._files = under(self._files)
+        view._offsets = under(self._offsets)
+        return view
 
     def verify(self) -> None:
         """Reads every file once, and checks it against its checksum."""

@@ -1,0 +1,128 @@
+"""The part of a `ShardedReplayBuffer`'s work that runs on one parameter server."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_buffers.buffers.replay import ReplayBuffer
+from tf_buffers.buffers.replay_state import ReplayState
+from tf_buffers.elements import Nest, Sample
+from tf_buffers.ops import masks
+from tf_buffers.samplers.base import Draw
+from tf_buffers.specs import Field
+from tf_buffers.storage.packing import Packing
+
+
+class Census(NamedTuple):
+    """What a shard holds. `mass` is the float64 total of its items' shares in a draw."""
+
+    size: tf.Tensor
+    drawable: tf.Tensor
+    mass: tf.Tensor
+
+
+class Server:
+    """Builds calls that run whole on the device of one shard, and speak in global ids.
+
+    A step whose id in shard s is i has the global id `i * num_shards + s`.
+    """
+
+    def __init__(self, shard: ReplayBuffer, device: str, index: int, num_shards: int):
+        self.shard = shard
+        self.device = device
+        self._index = index
+        self._num_shards = num_shards
+        self._state = shard._state
+        self._lock = shard._lock
+
+    def write(self, env: tf.Tensor, *block: Any, timed: bool, packed: bool) -> tf.Tensor:
+        """Is `ReplayState.write`, for envs numbered within the shard."""
+
+        def write() -> tf.Tensor:
+            tensors = [None if value is None else tf.identity(value) for value in (env, *block)]
+            ids = self._state.write(*tensors, timed=timed, packed=packed, bare=False)
+            return self._global(ids)
+
+        return self._run(write)
+
+    def census(self) -> Census:
+        """Returns what the shard holds now."""
+
+        def census() -> Census:
+            drawable = self._state.items.drawable()
+            mass = tf.cast(self._state.draws.mass(drawable), tf.float64)
+            return Census(self._state.slots.size(), drawable.count, mass)
+
+        return self._fetch(lambda: self._lock.hold(census), outer_rank=0)
+
+    def fractions(self, count: tf.Tensor) -> tf.Tensor:
+        """Returns `[count]` random fractions, from the shard's own random state."""
+        random = self._state.random
+        return self._run(lambda: self._lock.hold(lambda: random.split().fractions([count])))
+
+    def draw(self, count: tf.Tensor) -> Sample:
+        """Draws items, with their probabilities within the shard. With none, all are masked."""
+
+        def draw() -> Sample:
+            state = self._state
+            drawable = state.items.drawable()
+            mass = state.draws.mass(drawable)
+            at, valid = state.draws.draw(drawable, count, state.random.split())
+            return self._renamed(state.read(Draw(at, masks.both(valid, mass > 0)), mass, None))
+
+        return self._fetch(lambda: self._lock.hold(draw), outer_rank=1)
+
+    def gather(self, ids: tf.Tensor) -> Sample:
+        """Returns items of this shard, with their probabilities within it."""
+        return self._fetch(
+            lambda: self._renamed(self._state.gather(ids // self._num_shards, None)), outer_rank=1
+        )
+
+    def gather_all(self) -> Sample:
+        """Returns the steps of the shard's envs."""
+        return self._run(lambda: self._renamed(self._state.gather_all()))
+
+    def update_priorities(self, ids: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
+        """Sets the priorities of steps of this shard."""
+        return self._run(lambda: self._state.update_priorities(ids // self._num_shards, priorities))
+
+    def raise_default(self, priority: float | tf.Tensor) -> tf.Tensor:
+        """Makes the priority of new steps at least `priority`, and returns it."""
+        draws = self._state.draws
+        return self._run(lambda: self._lock.hold(lambda: draws.raise_default(priority)))
+
+    def count(self, method: Callable[[ReplayState], Nest]) -> Nest:
+        """Returns the scalars that a method of `ReplayState` gives."""
+        return self._fetch(lambda: method(self._state), outer_rank=0)
+
+    def _global(self, ids: tf.Tensor) -> tf.Tensor:
+        return masks.select(ids >= 0, ids * self._num_shards + self._index, -1)
+
+    def _renamed(self, sample: Sample) -> Sample:
+        return Sample(sample.data, sample.info._replace(ids=self._global(sample.info.ids)))
+
+    def _fetch(self, body: Callable[[], Nest], outer_rank: int) -> Nest:
+        """Is `_run`, but packs the result for the trip: each tensor costs a request."""
+        traced: list[tuple[Packing, Nest]] = []
+
+        def packed() -> list[tf.Tensor]:
+            result = body()
+            leaves = tf.nest.flatten(result)
+            packing = Packing([Field("", x.dtype, x.shape[outer_rank:]) for x in leaves])
+            traced.append((packing, result))
+            return packing.pack(leaves, outer_rank)
+
+        columns = self._run(packed)
+        packing, structure = traced.pop()
+        return tf.nest.pack_sequence_as(structure, packing.unpack(columns))
+
+    def _run(self, body: Callable[[], Nest]) -> Nest:
+        """Returns `body()`, run as a single op on the server.
+
+        An op starts only once all its inputs have arrived. Were the body inlined, a
+        caller that died while sending could leave the lock held or half a block written.
+        """
+        function = tf.function(body, autograph=False, experimental_attributes={"_noinline": True})
+        with tf.device(self.device):
+            return function.get_concrete_function()()
