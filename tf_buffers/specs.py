@@ -74,6 +74,14 @@ class Fields:
         self._root.collect(value, leaves)
         return leaves
 
+    def fits(self, value: Nest) -> bool:
+        """Returns whether `value` has the spec's structure."""
+        try:
+            self.flatten(value)
+        except (TypeError, ValueError):
+            return False
+        return True
+
     def pack(self, leaves: Iterable[Any]) -> Nest:
         """Returns `leaves` in the spec's own structure and types."""
         leaves = iter(leaves)

@@ -18,6 +18,8 @@ from tf_buffers.storage.lock import Lock
 
 Directory = str | os.PathLike[str]
 
+_USE_CHECKPOINT = "Call it outside tf.function; in a v1 Session, use tf.train.Checkpoint."
+
 # A save removes the folders of unfinished saves, so two must not overlap.
 _saving = threading.Lock()
 
@@ -69,12 +71,9 @@ class Savable(tf.Module, abc.ABC):
     def _importer(self, saved: Saved) -> Callable[[], None]:
         """Checks that a save fits, and returns the function that loads it."""
 
-    def _need_eager(self, method: str) -> None:
+    def _need_eager(self, method: str, fix: str = _USE_CHECKPOINT) -> None:
         if not (self._is_eager and tf.executing_eagerly()):
-            raise ValueError(
-                f"{method}() runs only eagerly. Call it outside tf.function; in a v1 "
-                "Session, use tf.train.Checkpoint."
-            )
+            raise ValueError(f"{method}() runs only eagerly. {fix}")
 
     def _summary(self, size: Callable[[], tf.Tensor], **settings: object) -> str:
         """Returns a `repr`. It takes no lock, so that a debugger cannot hang on it."""

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import gin
-import numpy as np
 import tensorflow as tf
 
 from tf_buffers import arguments, blocks, modes, values
@@ -282,10 +281,7 @@ class ReplayBuffer(base.Savable):
         return blocks.parse(plan.fields, plan.num_envs, data, env, mask, priority, timed=timed)
 
     def _write(self, block: blocks.Block, timed: bool) -> tf.Tensor:
-        data = block.leaves
-        packed = self._plan.frame_stack is None and all(type(x) is np.ndarray for x in data)
-        if packed:
-            data = self._state.steps.table.packing.pack_arrays(data, 1 + timed)
+        data, packed = self._state.packing.send(block.leaves, 1 + timed)
         inputs = (block.env, block.mask, block.priority, *data)
         return self._calls.run(
             self._state.write, *inputs, timed=timed, packed=packed, bare=block.bare

@@ -16,6 +16,7 @@ from tf_buffers.specs import Fields
 from tf_buffers.storage.counters import Counters
 from tf_buffers.storage.items import Items
 from tf_buffers.storage.lock import Lock
+from tf_buffers.storage.packing import Packing
 from tf_buffers.storage.random import Random, Stream
 from tf_buffers.storage.slots import Positions
 from tf_buffers.storage.starts import Drawable
@@ -48,6 +49,7 @@ class ReplayState(tf.Module):
         self._lock = lock
         self._num_envs = plan.num_envs
         self._reader = plan.reader
+        self.packing = Packing(plan.fields)
         rule = plan.reader._rule(plan.fields)
         user = repr(plan.reader)
         self.counters = Counters()
@@ -78,15 +80,7 @@ class ReplayState(tf.Module):
     ) -> tf.Tensor:
         """Writes a `Block`, whose `data` is its leaves, or columns if `packed`."""
         outer = [self._num_envs if env is None else None, *[None] * timed]
-        packing = self.steps.table.packing
-        inner = (
-            [[sum(c.widths)] for c in packing.columns]
-            if packed
-            else [f.shape for f in self.steps.fields]
-        )
-        for tensor, shape in zip(data, inner, strict=True):
-            tensor.set_shape([*outer, *shape])
-        leaves = packing.unpack(data) if packed else list(data)
+        leaves = self.packing.receive(data, outer, packed)
         like = shapes.outer_zeros(leaves[0], len(outer))
 
         env, env_is_good = blocks.check_envs(env, self._num_envs)
@@ -95,7 +89,8 @@ class ReplayState(tf.Module):
         if (good := masks.both(env_is_good, is_storable)) is not None:
             mask = masks.dense(mask, like)
             invalid, mask = mask & ~good, mask & good
-        columns = data if packed else packing.pack(leaves, len(outer))
+        is_ready = packed and not self.steps.lookback
+        columns = data if is_ready else self.steps.table.packing.pack(leaves, len(outer))
         ranks = self.slots.rank(leaves, len(outer))
         step_type = self.steps.fields.step_type
         step_types = None if step_type is None else leaves[step_type]

@@ -59,6 +59,10 @@ class Draws(tf.Module, abc.ABC):
         """Sets the priorities of steps where `mask` is true; there they are held."""
         raise NotImplementedError
 
+    def raise_default(self, priority: tf.Tensor) -> tf.Tensor:
+        """Makes the priority of new steps at least `priority`, and returns it."""
+        raise NotImplementedError
+
     def begin_pass(self, drawable: Drawable, stream: Stream) -> None:
         """Starts a fresh pass over the drawable items."""
         raise NotImplementedError

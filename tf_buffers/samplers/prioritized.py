@@ -118,8 +118,13 @@ class _PrioritizedDraws(Draws):
         tf.raw_ops.ResourceScatterMax(
             resource=self._priorities.handle, indices=targets, updates=priorities
         )
-        table.assign(self._largest, tf.maximum(self._largest, tf.reduce_max(priorities)))
+        self.raise_default(tf.reduce_max(priorities))
         self._refresh(rows)
+
+    def raise_default(self, priority: tf.Tensor) -> tf.Tensor:
+        largest = tf.maximum(self._largest, priority)
+        table.assign(self._largest, largest)
+        return largest
 
     def _refresh(self, rows: tf.Tensor) -> None:
         """Brings the tree up to date with the priorities and drawability of `rows`."""

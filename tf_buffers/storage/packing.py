@@ -1,8 +1,8 @@
 """How fields are packed side by side into a few columns."""
 
 import math
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -29,10 +29,10 @@ class Column(NamedTuple):
 class Packing:
     """Packs small fields whose dtypes are equally wide into one column, bit for bit."""
 
-    def __init__(self, fields: Sequence[Field]):
-        self._fields = fields
+    def __init__(self, fields: Iterable[Field]):
+        self._fields = tuple(fields)
         groups: dict[tuple[tf.DType, int | None], Column] = {}
-        for index, field in enumerate(fields):
+        for index, field in enumerate(self._fields):
             dtype, width = _carrier(field.dtype), math.prod(field.shape)
             alone = width * dtype.size > _LARGEST_PACKED_BYTES
             key = (dtype, index if alone else None)
@@ -56,7 +56,7 @@ class Packing:
         ]
 
     def pack_arrays(self, leaves: Sequence[np.ndarray], outer_rank: int) -> list[np.ndarray]:
-        """Is `pack` for NumPy arrays. An argument costs more to pass than to pack."""
+        """Is `pack` for NumPy arrays."""
         outer = leaves[0].shape[:outer_rank]
         packed = []
         for column, dtype in zip(self.columns, self._numpy_dtypes, strict=True):
@@ -80,6 +80,25 @@ class Packing:
                 part = shapes.reshape_inner(part, outer_rank, field.shape)
                 leaves[index] = _recast(part, field.dtype)
         return leaves
+
+    def send(self, leaves: list[Any], outer_rank: int) -> tuple[list[Any], bool]:
+        """Returns the fewest arguments that carry `leaves` into a graph, and if they are packed.
+
+        An argument costs more to pass than to pack, so NumPy values are packed first.
+        """
+        packed = all(type(leaf) is np.ndarray for leaf in leaves)
+        return self.pack_arrays(leaves, outer_rank) if packed else leaves, packed
+
+    def receive(
+        self, data: Sequence[tf.Tensor], outer: Sequence[int | None], packed: bool
+    ) -> list[tf.Tensor]:
+        """Undoes `send` in the graph, and makes known the shapes that were checked."""
+        inner = (
+            [(sum(c.widths),) for c in self.columns] if packed else [f.shape for f in self._fields]
+        )
+        for tensor, shape in zip(data, inner, strict=True):
+            tensor.set_shape([*outer, *shape])
+        return self.unpack(data) if packed else list(data)
 
     def holding(self, indices: Collection[int] | None) -> list[bool]:
         """Returns, for each column, whether it has any of these fields (None: all)."""

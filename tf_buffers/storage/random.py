@@ -73,7 +73,26 @@ class Stream:
         # From integers, because float draws differ with and without XLA.
         return tf.cast(self.integers(shape, _MANTISSA), tf.float64) * (1 / _MANTISSA)
 
+    def distinct(self, count: int | tf.Tensor, bound: tf.Tensor) -> tf.Tensor:
+        """Returns `count` different values below `bound`, which is at least `count`.
+
+        They are the first distinct ones of independent draws, so every choice and
+        order is equally likely, and the cost does not depend on `bound`.
+        """
+
+        def draw_more(turn: tf.Tensor, found: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            drawn = self.fork(turn).integers([2 * count], bound)
+            return turn + 1, tf.unique(tf.concat([found, drawn], 0)).y
+
+        _, found = tf.while_loop(
+            lambda _, found: tf.size(found) < count,
+            draw_more,
+            (0, tf.zeros([0], tf.int64)),
+            (tf.TensorShape([]), tf.TensorShape([None])),
+        )
+        return tf.reshape(found[:count], [count])
+
     def fork(self, number: int | tf.Tensor) -> "Stream":
-        """Returns another stream for each `number` from 1 to 2^24."""
+        """Returns another stream for each `number` from 1 to 2^24; 0 gives this one."""
         offset = tf.cast(number, tf.int64) * tf.constant([0, 2**39, 0], tf.int64)
         return Stream(self._state + offset)

@@ -52,6 +52,10 @@ class Table(tf.Module):
             for variable, wanted in zip(self._columns, self.packing.holding(only), strict=True)
         ]
 
+    def blank(self) -> list[tf.Tensor]:
+        """Returns the packed columns of one row of padding."""
+        return self.gather(tf.constant([self._blank], tf.int64))
+
     def read(
         self, rows: tf.Tensor, mask: masks.Mask = None, only: Collection[int] | None = None
     ) -> list[tf.Tensor | None]:

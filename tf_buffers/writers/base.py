@@ -6,6 +6,7 @@ from typing import ClassVar
 from tf_buffers.specs import Fields
 from tf_buffers.storage.counters import Counters
 from tf_buffers.storage.slots import Slots
+from tf_buffers.storage.trajectory_log import Policy
 
 
 class Writer(abc.ABC):
@@ -17,3 +18,7 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def _slots(self, fields: Fields, capacity: int, num_envs: int, counters: Counters) -> Slots:
         """Returns the state for a buffer of steps."""
+
+    @abc.abstractmethod
+    def _policy(self, fields: Fields) -> Policy:
+        """Returns the rules for a buffer of whole trajectories."""

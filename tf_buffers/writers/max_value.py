@@ -11,11 +11,12 @@ import tensorflow as tf
 
 from tf_buffers import arguments, values
 from tf_buffers.elements import Nest
-from tf_buffers.ops import masks, ranking, shapes
+from tf_buffers.ops import admission, masks, ranking, shapes
 from tf_buffers.specs import Field, Fields
 from tf_buffers.storage.counters import Counters
 from tf_buffers.storage.ranked import Ranked
 from tf_buffers.storage.slots import Slots
+from tf_buffers.storage.trajectory_log import Policy
 from tf_buffers.writers.base import Writer
 
 
@@ -56,6 +57,32 @@ class MaxValueWriter(Writer):
             self._check_rank(self._field(fields)[1])
         return Ranked(capacity, functools.partial(self._rank_items, fields), counters)
 
+    def _policy(self, fields: Fields) -> Policy:
+        if not callable(self.rank_key):
+            field = self._field(fields)[1]
+            self._check_rank(field)
+            if math.prod(field.shape) > 1:
+                raise ValueError(
+                    f"{field.name} has shape {field.shape}, but a trajectory is ranked by one "
+                    "number for each step. Reduce it in a rank_key function."
+                )
+        rank = functools.partial(self._rank_trajectories, fields)
+        return Policy(ranking.eviction_keys, admission.keep_best, rank)
+
+    def _rank_trajectories(
+        self, fields: Fields, leaves: list[tf.Tensor], mask: tf.Tensor
+    ) -> tf.Tensor:
+        """Returns the float32 rank of each trajectory, from the steps in `mask`."""
+        ranks = self._values(fields, leaves)
+        if ranks.shape[1] == mask.shape[1]:
+            return ranking.reduce_ranks(ranks, mask, self.reduction)
+        if ranks.shape[1] == 1:
+            return tf.cast(ranks[:, 0], tf.float32)
+        raise ValueError(
+            f"rank_key returned {ranks.shape[1]} values for each trajectory, but must return "
+            f"one, or one for each of its max_length={mask.shape[1]} steps."
+        )
+
     def _rank_items(self, fields: Fields, leaves: list[tf.Tensor]) -> tf.Tensor:
         """Returns the float32 rank of each of `[batch]` items."""
         ranks = self._values(fields, leaves)
@@ -73,12 +100,11 @@ class MaxValueWriter(Writer):
                     "(batch, time), with a known time."
                 )
             field = Field("The result of rank_key", ranks.dtype, ranks.shape[1:])
+            self._check_rank(field)
             ranks = values.conform(ranks, field, [("batch", values.size(leaves[0], 0))])
         else:
-            index, field = self._field(fields)
-            ranks = leaves[index]
-        self._check_rank(field)
-        return shapes.reshape_inner(ranks, 1, [math.prod(field.shape)])
+            ranks = leaves[self._field(fields)[0]]
+        return shapes.reshape_inner(ranks, 1, [ranks.shape[1:].num_elements()])
 
     def _field(self, fields: Fields) -> tuple[int, Field]:
         indices = fields.need(self.rank_key, "MaxValueWriter", "Set rank_key to one.")
