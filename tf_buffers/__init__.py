@@ -2,7 +2,10 @@
 
 from tf_buffers import ops
 from tf_buffers.buffers.replay import ReplayBuffer
+from tf_buffers.buffers.sharded import ShardedReplayBuffer
+from tf_buffers.buffers.trajectory import TrajectoryReplayBuffer
 from tf_buffers.elements import NStepTransition, Sample, SampleInfo, Step
+from tf_buffers.observers.staging import StagedObserver
 from tf_buffers.readers.frame_stack import FrameStack
 from tf_buffers.readers.nstep import NStepReader
 from tf_buffers.readers.step import StepReader
@@ -26,8 +29,11 @@ __all__ = [
     "RoundRobinWriter",
     "Sample",
     "SampleInfo",
+    "ShardedReplayBuffer",
+    "StagedObserver",
     "Step",
     "StepReader",
+    "TrajectoryReplayBuffer",
     "UniformSampler",
     "WindowReader",
     "ops",
