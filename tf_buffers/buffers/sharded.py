@@ -85,8 +85,8 @@ class ShardedReplayBuffer(base.Savable):
             num_envs = len(range(index, self._num_actors, len(devices))) * self._envs_per_actor
             # Every argument is given, so that gin's bindings for other buffers stay out.
             shard = ReplayBuffer(
-                data_spec,
-                ring * num_envs,
+                data_spec=data_spec,
+                capacity=ring * num_envs,
                 num_envs=num_envs,
                 writer=writer,
                 reader=reader,
@@ -262,19 +262,14 @@ class ShardedReplayBuffer(base.Savable):
         block = blocks.parse(first._plan.fields, num_envs, steps, None, mask, priority, timed=timed)
 
         # Each tensor that crosses the network costs a request, so they cross packed.
-        data, packed = block.leaves, first._plan.frame_stack is None
-        if packed:
-            packing = first._state.steps.table.packing
-            is_numpy = all(type(leaf) is np.ndarray for leaf in data)
-            data = (packing.pack_arrays if is_numpy else packing.pack)(
-                data if is_numpy else list(map(tf.convert_to_tensor, data)), 1 + timed
-            )
+        data, packed = first._state.packing.send(block.leaves, 1 + timed)
+        if not packed:
+            data = first._state.packing.pack(list(map(tf.convert_to_tensor, data)), 1 + timed)
         owners = set() if tf.is_tensor(actors) else set((actors % self.num_shards).tolist())
         return self._router.run(
             self._router.write,
             *(actors, block.mask, block.priority, *data),
             timed=timed,
-            packed=packed,
             bare=block.bare,
             shard=owners.pop() if len(owners) == 1 else None,
         )
@@ -298,7 +293,10 @@ class ShardedReplayBuffer(base.Savable):
     def _importer(self, saved: Saved) -> Callable[[], None]:
         base.expect_kind(saved, **self._describe())
         described = saved.description.get("shards")
-        if not isinstance(described, list) or list(map(type, described)) != [dict] * self.num_shards:
+        if (
+            not isinstance(described, list)
+            or list(map(type, described)) != [dict] * self.num_shards
+        ):
             raise saved.misdescribed(f"it must describe {self.num_shards} shards")
         loaders = [
             shard._importer(saved.within(f"shard/{index}/", described[index]))
@@ -323,8 +321,11 @@ def _server_devices(strategy: tf.distribute.ParameterServerStrategy) -> list[str
             f"strategy must be a tf.distribute.ParameterServerStrategy, but got {strategy!r}. "
             "In a single process, use ReplayBuffer."
         )
-    servers = map(tf.DeviceSpec.from_string, strategy.extended.parameter_devices)
-    return [s.replace(replica=0, device_type="CPU", device_index=0).to_string() for s in servers]
+    # The strategy's own `parameter_devices` name the coordinator. But it has connected
+    # this process to the cluster, so the servers are among the devices.
+    cpus = [tf.DeviceSpec.from_string(cpu.name) for cpu in tf.config.list_logical_devices("CPU")]
+    servers = [cpu for cpu in cpus if cpu.job == "ps" and cpu.device_index == 0]
+    return [server.to_string() for server in sorted(servers, key=lambda server: server.task)]
 
 
 def _refuse_inexact(writer: Writer | None, sampler: Sampler | None) -> None:

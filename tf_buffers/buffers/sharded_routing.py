@@ -49,28 +49,27 @@ class Router:
         actors: tf.Tensor,
         mask: masks.Mask,
         priority: tf.Tensor | None,
-        *data: tf.Tensor,
+        *columns: tf.Tensor,
         timed: bool,
-        packed: bool,
         bare: bool,
         shard: int | None,
     ) -> tf.Tensor:
-        """Writes a block for `[n]` actors, all of one `shard` if that is given."""
+        """Writes a packed block for `[n]` actors, all of one `shard` if that is given."""
         owners, envs = self._locate(actors)
-        block = (envs, mask, priority, *data)
-        like = shapes.outer_zeros(data[0], 1 + timed)
+        block = (envs, mask, priority, *columns)
+        like = shapes.outer_zeros(columns[0], 1 + timed)
 
         def write(server: Server, rows: tf.Tensor) -> tf.Tensor:
             def send() -> tf.Tensor:
                 part = [None if value is None else tf.gather(value, rows) for value in block]
-                return server.write(*part, timed=timed, packed=packed)
+                return server.write(*part, timed=timed)
 
             return tf.cond(tf.size(rows) > 0, send, lambda: like[:0])
 
         if shard is None:
             ids = self._route(owners, write)
         else:
-            ids = self._servers[shard].write(*block, timed=timed, packed=packed)
+            ids = self._servers[shard].write(*block, timed=timed)
         if priority is not None:
             ids = self._share_default(ids)
         ids = tf.ensure_shape(ids, like.shape)

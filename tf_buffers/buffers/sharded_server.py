@@ -36,12 +36,12 @@ class Server:
         self._state = shard._state
         self._lock = shard._lock
 
-    def write(self, env: tf.Tensor, *block: Any, timed: bool, packed: bool) -> tf.Tensor:
-        """Is `ReplayState.write`, for envs numbered within the shard."""
+    def write(self, env: tf.Tensor, *block: Any, timed: bool) -> tf.Tensor:
+        """Is `ReplayState.write`, for packed steps of envs numbered within the shard."""
 
         def write() -> tf.Tensor:
             tensors = [None if value is None else tf.identity(value) for value in (env, *block)]
-            ids = self._state.write(*tensors, timed=timed, packed=packed, bare=False)
+            ids = self._state.write(*tensors, timed=timed, packed=True, bare=False)
             return self._global(ids)
 
         return self._run(write)
