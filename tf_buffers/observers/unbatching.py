@@ -1,0 +1,154 @@
+"""The observer that splits a batch of envs among observers of one env each."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers import arguments, modes, values
+from tf_buffers.elements import Nest
+
+Observer = Callable[[Nest], Any]
+
+
+@gin.configurable(module="tf_buffers")
+class BatchedObserverUnbatching:
+    """Hands each env's row of a batched step to an observer of that env alone.
+
+    The rows have no env axis. NumPy stays NumPy and tensors stay tensors, so it serves
+    `PyDriver` and the drivers that run in a graph alike.
+
+    >>> seen = [[], []]
+    >>> observer = BatchedObserverUnbatching(lambda env: seen[env].append, batch_size=2)
+    >>> _ = observer({"reward": np.array([1.0, 2.0])})
+    >>> float(seen[1][0]["reward"])
+    2.0
+
+    Args:
+        create_delegated_observer_fn: makes one env's observer. If it has a parameter
+            named `env`, that is given the env's index.
+        batch_size: the number of envs.
+    """
+
+    def __init__(self, create_delegated_observer_fn: Callable[..., Observer], batch_size: int):
+        batch_size = arguments.whole_number("batch_size", batch_size)
+        if not callable(create_delegated_observer_fn):
+            raise TypeError(
+                "create_delegated_observer_fn must be a function that makes an observer, but "
+                f"got {create_delegated_observer_fn!r}. In gin, write @name without parentheses."
+            )
+        self._observers = [_create(create_delegated_observer_fn, env) for env in range(batch_size)]
+
+    @property
+    def observers(self) -> list[Observer]:
+        """Each env's observer."""
+        return list(self._observers)
+
+    # A caller's autograph is let in, because it must reach the observers.
+    def __call__(self, batched_trajectory: Nest) -> tf.Tensor:
+        """Calls every observer, and returns their number once their results are ready.
+
+        Raises:
+            ValueError: a field's first axis is not `batch_size`. No observer has run.
+        """
+        rows, checks = _unbatch(batched_trajectory, len(self._observers))
+        results = []
+        with tf.control_dependencies(checks):
+            for env in range(len(rows)):
+                results.append(self._observers[env](rows[env]))
+        return _count_after(results, checks)
+
+    def flush(self, *args: Any, **kwargs: Any) -> None:
+        """Calls `flush` on the observers that have it."""
+        self._pass_on("flush", args, kwargs)
+
+    def reset(self, *args: Any, **kwargs: Any) -> None:
+        """Calls `reset` on the observers that have it."""
+        self._pass_on("reset", args, kwargs)
+
+    def close(self, *args: Any, **kwargs: Any) -> None:
+        """Calls `close` on the observers that have it."""
+        self._pass_on("close", args, kwargs)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(batch_size={len(self._observers)})"
+
+    def _pass_on(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # One env's error must not cost the others their data. The stack runs every
+        # callback, last first, before it raises.
+        with contextlib.ExitStack() as stack:
+            for observer in reversed(self._observers):
+                if hasattr(observer, name):
+                    stack.callback(getattr(observer, name), *args, **kwargs)
+
+
+def _create(factory: Callable[..., Observer], env: int) -> Observer:
+    parameter = _env_parameter(factory)
+    if parameter is None:
+        observer = factory()
+    else:
+        observer = factory(env) if parameter.kind is parameter.POSITIONAL_ONLY else factory(env=env)
+    if not callable(observer):
+        raise TypeError(
+            f"create_delegated_observer_fn returned {observer!r}, but must return an observer: "
+            "something to call with each step."
+        )
+    return observer
+
+
+def _env_parameter(factory: Callable[..., Observer]) -> inspect.Parameter | None:
+    if isinstance(factory, functools.partial) and "env" in factory.keywords:
+        return None
+    try:
+        return inspect.signature(factory).parameters.get("env")
+    except ValueError:  # Some built-in callables have no signature.
+        return None
+
+
+@modes.without_autograph
+def _unbatch(batch: Nest, size: int) -> tuple[list[Nest], list[tf.Operation]]:
+    """Returns each env's row, and the checks that only the running graph can make."""
+    leaves = [x if tf.is_tensor(x) else np.asarray(x) for x in tf.nest.flatten(batch)]
+    checks = []
+    for index, leaf in enumerate(leaves):
+        known = (None,) if values.rank(leaf) is None else tuple(leaf.shape)
+        if known[:1] == (size,):
+            continue
+        rule = f"its first axis must be batch_size={size}, with a row for each env"
+        if known[:1] != (None,):
+            raise ValueError(f"{_name(batch, index)} has shape {known}, but {rule}.")
+        shape = tf.shape(leaf)
+        fits = tf.equal(tf.pad(shape, [[0, 1]])[0], size)
+        checks += modes.require(fits, f"{_name(batch, index)} is wrong: {rule}. Its shape:", shape)
+    with tf.control_dependencies(checks):
+        columns = [_rows(leaf, size) for leaf in leaves]
+    rows = [tf.nest.pack_sequence_as(batch, [c[env] for c in columns]) for env in range(size)]
+    return rows, checks
+
+
+def _rows(leaf: Any, size: int) -> list[Any]:
+    if tf.is_tensor(leaf):
+        return tf.unstack(leaf, size)
+    return [leaf[env, ...] for env in range(size)]
+
+
+def _name(batch: Nest, index: int) -> str:
+    paths = list(tf.__internal__.nest.yield_flat_paths(batch))
+    return "/".join(map(str, paths[index])) or "The step"
+
+
+@modes.without_autograph
+def _count_after(results: list[Any], checks: list[tf.Operation]) -> tf.Tensor:
+    """Returns `len(results)`. A v1 graph runs only what its fetches depend on."""
+    count = tf.constant(len(results))
+    if tf.executing_eagerly():
+        return count
+    kinds = tf.Tensor | tf.Variable | tf.Operation
+    return modes.after(
+        [*checks, *(x for x in tf.nest.flatten(results) if isinstance(x, kinds))], count
+    )
