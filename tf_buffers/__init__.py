@@ -1,11 +1,13 @@
 """Experience replay that lives inside the TensorFlow graph."""
 
-from tf_buffers import ops
+from tf_buffers import compat, ops
+from tf_buffers.buffers.circular import CircularBuffer
 from tf_buffers.buffers.replay import ReplayBuffer
 from tf_buffers.buffers.sharded import ShardedReplayBuffer
 from tf_buffers.buffers.trajectory import TrajectoryReplayBuffer
 from tf_buffers.elements import NStepTransition, Sample, SampleInfo, Step
 from tf_buffers.observers.staging import StagedObserver
+from tf_buffers.observers.unbatching import BatchedObserverUnbatching
 from tf_buffers.readers.frame_stack import FrameStack
 from tf_buffers.readers.nstep import NStepReader
 from tf_buffers.readers.step import StepReader
@@ -19,6 +21,8 @@ from tf_buffers.writers.round_robin import RoundRobinWriter
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchedObserverUnbatching",
+    "CircularBuffer",
     "EpochSampler",
     "FrameStack",
     "MaxValueWriter",
@@ -36,5 +40,6 @@ __all__ = [
     "TrajectoryReplayBuffer",
     "UniformSampler",
     "WindowReader",
+    "compat",
     "ops",
 ]

@@ -1,5 +1,6 @@
 """Checks and branches that hold in eager, graph and XLA execution alike."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,7 +11,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def without_autograph(function: _Function) -> _Function:
     """Keeps a caller's autograph out of `function`, where it would only cost time."""
-    return tf.autograph.experimental.do_not_convert(function)
+    wrapper = tf.autograph.experimental.do_not_convert(function)
+    wrapper.__signature__ = inspect.signature(function)  # Gin does not look through wrappers.
+    return wrapper
 
 
 def in_xla() -> bool:

@@ -1,0 +1,111 @@
+"""N-step transitions, windows at episode ends, and the pure ops."""
+
+from support import modes, steps
+
+import numpy as np
+import tensorflow as tf
+
+import tf_buffers as tfb
+
+
+class NStepReaderTest(modes.TestCase):
+    def _buffer(self, mode, reader=None):
+        reader = reader or tfb.NStepReader(3, 0.5)
+        return mode.build(tfb.ReplayBuffer, steps.SPEC, 16, reader=reader, seed=0)
+
+    @modes.each(*modes.ALL)
+    def test_termination(self, mode):
+        buffer = self._buffer(mode)
+        # A boundary's reward means nothing, so not even NaN there may show.
+        ids = buffer.extend(steps.episode(range(5), [1, 2, 4, 8, np.nan], [1, 1, 1, 0, np.nan]))
+        data, info = buffer.gather(ids)
+        self.assertAllEqual(info.mask, [True, True, True, True, False])
+        self.assertAllEqual(data.reward, [3, 6, 8, 8, 0])
+        self.assertAllEqual(data.discount, [0.125, 0, 0, 0, 0])
+        self.assertAllEqual(data.num_steps, [3, 3, 2, 1, 0])
+        self.assertAllEqual(data.next_observation, [3, 4, 4, 4, 0])
+        self.assertCountEqual(data.extras, ["step_type", "policy_info", "next_step_type"])
+
+    @modes.each()
+    def test_a_time_limit_bootstraps_from_the_final_observation(self, mode):
+        buffer = self._buffer(mode)
+        ids = buffer.extend(steps.episode([0, 1, 2], [1, 2, 0]))
+        buffer.extend(steps.episode([10, 11, 12], 100))
+        data = buffer.gather(ids[:1]).data
+        self.assertAllEqual([data.reward, data.next_observation, data.discount], [[2], [2], [0.25]])
+
+    @modes.each()
+    def test_nothing_joins_an_abandoned_episode_to_the_next(self, mode):
+        stream = steps.make([1, 2, 11, 12, 13, 14], [0, 1, 0, 1, 1, 1])
+        buffer = self._buffer(mode)
+        buffer.extend(stream)
+        data = buffer.sample(100).data
+        self.assertEqual(
+            set(zip(data.observation, data.next_observation, strict=True)), {(1, 2), (11, 14)}
+        )
+        for episodes, ends in (("within", set()), ("pad", {(2, 0)})):
+            buffer = self._buffer(mode, tfb.WindowReader(2, episodes=episodes))
+            buffer.extend(stream)
+            drawn = set(map(tuple, buffer.sample(100).data.action.tolist()))
+            self.assertEqual(drawn, {(1, 2), (11, 12), (12, 13), (13, 14)} | ends)
+
+    @modes.each()
+    def test_a_start_is_drawable_the_moment_its_steps_are_stored(self, mode):
+        buffer, drawable = self._buffer(mode), []
+        for step_type in (0, 1, 1, 1, 1, 2, 0, 1, 0):
+            buffer.add(steps.make(0, step_type))
+            drawable.append(buffer.stats()["drawable"])
+        self.assertEqual(drawable, [0, 0, 0, 1, 2, 5, 5, 5, 6])
+
+    def test_a_dict_with_nested_and_vector_rewards(self):
+        data = {
+            "step_type": np.array([0, 1, 2]),
+            "observation": {"x": np.arange(3.0)},
+            "action": np.zeros(3),
+            "reward": {"goals": np.array([[1.0, 10.0], [2.0, 20.0], [0.0, 0.0]], np.float32)},
+            "discount": np.ones(3),
+        }
+        spec = tf.nest.map_structure(lambda array: array[0, ...], data)
+        buffer = tfb.ReplayBuffer(spec, 8, reader=tfb.NStepReader(2, 0.5))
+        transition = buffer.gather(buffer.extend(data)[:1]).data
+        self.assertAllEqual(transition.reward["goals"], [[2, 20]])
+        self.assertAllEqual(transition.next_observation["x"], [2])
+        self.assertCountEqual(transition.extras, ["step_type"])
+
+
+class OpsTest(modes.TestCase):
+    @modes.each(*modes.ALL)
+    def test_gather_nstep_wraps(self, mode):
+        rings = {"a": np.arange(4), "b": np.arange(8.0).reshape(4, 2)}
+        gathered = mode.run(tfb.ops.gather_nstep, rings, np.array([0, 3], np.int32), 2)
+        self.assertAllEqual(gathered["a"], [[0, 1], [3, 0]])
+        self.assertAllEqual(gathered["b"], [[[0, 1], [2, 3]], [[6, 7], [0, 1]]])
+
+    @modes.each(*modes.RAISING)
+    def test_gather_nstep_refuses_what_does_not_fit(self, mode):
+        for index in (-1, 4):
+            with self.assertInvalid("must fit in the ring"):
+                mode.run(tfb.ops.gather_nstep, np.arange(4), np.array([index]), 2)
+        with self.assertInvalid("num_steps is 5, but the ring has 4 rows"):
+            mode.run(tfb.ops.gather_nstep, np.arange(4), [0], 5)
+        with self.assertInvalid("must share their first axis"):
+            mode.run(tfb.ops.gather_nstep, (np.arange(4), np.arange(3)), [0], 2)
+
+    @modes.each(*modes.ALL)
+    def test_nstep_returns(self, mode):
+        rewards = np.array([[1, 2, 4], [2, 4, 8], [4, 8, np.nan]])
+        discounts = np.array([[1, 1, 1], [1, 0, 1], [0.5, 1, np.nan]])
+        mask = np.array([[1, 1, 1], [1, 1, 1], [1, 1, 0]], bool)
+        reward, discount = mode.run(tfb.ops.nstep_returns, rewards, discounts, 0.5, mask)
+        self.assertAllEqual(reward, [3, 4, 6])
+        self.assertAllEqual(discount, [0.125, 0, 0.125])
+
+    def test_nstep_returns_does_not_broadcast(self):
+        with self.assertInvalid(r"discounts has shape \(1, 1\), but must be \(1, 2\)"):
+            tfb.ops.nstep_returns([[1.0, 2.0]], [[1.0]], 0.5)
+        with self.assertInvalid("gamma must be 0 to 1"):
+            tfb.ops.nstep_returns([[1.0]], [[1.0]], 1.5)
+
+
+if __name__ == "__main__":
+    tf.test.main()
