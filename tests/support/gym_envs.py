@@ -1,0 +1,63 @@
+"""Small Gymnasium envs, and a wrapper that logs what an env really did."""
+
+import gymnasium
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+
+class Counting(gymnasium.Env):
+    """Counts up from `first`, and from 10 more in each episode. They end after `lengths`."""
+
+    observation_space = spaces.Discrete(1000)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, first, lengths):
+        self._episodes = ((first + 10 * i, first + 10 * i + n) for i, n in enumerate(lengths))
+
+    def reset(self, *, seed=None, options=None):
+        self._count, self._last = next(self._episodes)
+        return self._count, {}
+
+    def step(self, action):
+        self._count += 1
+        return self._count, 1.0, self._count == self._last, False, {}
+
+
+class Nested(gymnasium.Env):
+    """Shows random values of nested spaces, and ends at random in every way."""
+
+    def __init__(self):
+        parts = spaces.Tuple([spaces.Discrete(5, start=-2), spaces.MultiBinary(3)])
+        self.observation_space = spaces.Dict(position=spaces.Box(-1, 1, [2]), parts=parts)
+        self.action_space = spaces.Tuple(
+            [spaces.MultiDiscrete([2, 3]), spaces.Dict(force=spaces.Box(-1, 1, [1]))]
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        terminated, truncated = map(bool, self.np_random.random(2) < 0.1)
+        return self.observation_space.sample(), self.np_random.random(), terminated, truncated, {}
+
+
+class Logged(gymnasium.Wrapper):
+    """Keeps each transition as a flat list: observation, action, reward, discount, next."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.transitions = []
+
+    def reset(self, **kwargs):
+        self._observation, info = self.env.reset(**kwargs)
+        return self._observation, info
+
+    def step(self, action):
+        observation, reward, terminated, *_ = result = self.env.step(action)
+        parts = (self._observation, action, np.float32(reward), not terminated, observation)
+        self.transitions.append(np.hstack(tf.nest.flatten(parts), dtype=float).tolist())
+        self._observation = observation
+        return result

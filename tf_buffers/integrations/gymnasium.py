@@ -1,0 +1,171 @@
+"""Wrappers that record Gymnasium envs as `Step`s, with their episode ends right."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers.elements import Nest, Step
+from tf_buffers.integrations.recorder import Recorder
+
+try:
+    import gymnasium
+    from gymnasium import spaces
+    from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+except ImportError:
+    raise ImportError(
+        'This integration needs Gymnasium 1.1 or later: pip install "tf-buffers[gymnasium]"'
+    ) from None
+
+__all__ = ["RecordEnv", "RecordVectorEnv", "data_spec"]
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete)
+
+
+def data_spec(env: gymnasium.Env | VectorEnv, *, policy_info: Nest = ()) -> Step:
+    """Returns the spec of the steps that the wrappers below record for `env`.
+
+    A `Dict` space becomes a dict, and a `Tuple` space a tuple. The spec is of one step
+    of one env, for a vector env too.
+
+    Args:
+        env: an env or a vector env. A Minari dataset works as well.
+        policy_info: the spec of what will be given as `step(action, policy_info=...)`.
+
+    Raises:
+        TypeError: a space has no fixed shape and dtype.
+    """
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    return Step(
+        step_type=tf.TensorSpec([], tf.int32),
+        observation=_space_spec(getattr(env, f"{prefix}observation_space"), "observation"),
+        action=_space_spec(getattr(env, f"{prefix}action_space"), "action"),
+        policy_info=policy_info,
+        next_step_type=tf.TensorSpec([], tf.int32),
+        reward=tf.TensorSpec([], tf.float32),
+        discount=tf.TensorSpec([], tf.float32),
+    )
+
+
+class RecordEnv(gymnasium.Wrapper):
+    """Hands `observer` a `Step` of NumPy values for each step of `env`, with no env axis.
+
+    When an episode ends, its boundary follows at once. Termination gives the step
+    before it a discount of 0, and truncation alone does not. A reset in mid-episode
+    counts as a truncation. A `step` after an ending, as under Gymnasium's `Autoreset`,
+    is taken for a reset.
+
+    Args:
+        env: the env. What is recorded is what it shows, so apply this wrapper last.
+        observer: such as a buffer's `add`, or a `StagedObserver`.
+    """
+
+    def __init__(self, env: gymnasium.Env, observer: Callable[..., object]):
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(
+                f"env must be a gymnasium.Env, but got {env!r}. For a vector env, use "
+                "RecordVectorEnv."
+            )
+        super().__init__(env)
+        self._recorder = Recorder(data_spec(env), (), observer)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Resets the env, and records the boundary of an episode that this cuts short."""
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._recorder.begin(observation)
+        return observation, info
+
+    def step(self, action: Any, *, policy_info: Nest = ()) -> Any:
+        """Steps the env, and records the step with this `policy_info`."""
+        _need_reset(self._recorder)
+        result = self._recorder.step(self.env.step, action, policy_info)
+        self._recorder.write_boundaries()
+        return result
+
+
+class RecordVectorEnv(VectorWrapper):
+    """Hands `observer` a `Step` of `[num_envs, ...]` NumPy values for each step of `envs`.
+
+    Episodes are recorded as by `RecordEnv`, in every autoreset mode. In next-step mode
+    the call after an ending carries the boundary. In the others, and on a reset in
+    mid-episode, boundaries take a call of their own: `observer(step, mask=...)`, unless
+    every env has one.
+
+    Args:
+        envs: the vector env. What is recorded is what it shows, so apply this wrapper last.
+        observer: such as the `add` of a buffer with as many envs, or a `StagedObserver`.
+    """
+
+    def __init__(self, envs: VectorEnv, observer: Callable[..., object]):
+        if not isinstance(envs, VectorEnv):
+            raise TypeError(
+                f"envs must be a gymnasium.vector.VectorEnv, but got {envs!r}. For a single "
+                "env, use RecordEnv."
+            )
+        super().__init__(envs)
+        self._mode = _autoreset_mode(envs)
+        self._recorder = Recorder(data_spec(envs), (envs.num_envs,), observer)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        """Resets all envs, or those of `options["reset_mask"]`."""
+        # Read first, because Gymnasium removes it from `options`.
+        mask = (options or {}).get("reset_mask")
+        observations, info = self.env.reset(seed=seed, options=options)
+        self._recorder.begin(observations, mask)
+        return observations, info
+
+    def step(self, actions: Any, *, policy_info: Nest = ()) -> Any:
+        """Steps the envs, and records the step with this `[num_envs, ...]` `policy_info`."""
+        _need_reset(self._recorder)
+        result = self._recorder.step(self.env.step, actions, policy_info)
+        observations, _, terminated, truncated, info = result
+        if self._mode == AutoresetMode.DISABLED:
+            self._recorder.write_boundaries()
+        elif self._mode == AutoresetMode.SAME_STEP and (ended := terminated | truncated).any():
+            for env in np.flatnonzero(ended):
+                self._recorder.replace_observation(env, _final_observations(info)[env])
+            self._recorder.begin(observations, ended)
+        return result
+
+
+def _space_spec(space: gymnasium.Space, name: str) -> Nest:
+    if isinstance(space, spaces.Dict):
+        return {key: _space_spec(part, f'{name}["{key}"]') for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_space_spec(part, f"{name}[{i}]") for i, part in enumerate(space))
+    if isinstance(space, _ARRAY_SPACES):
+        return tf.TensorSpec(space.shape, space.dtype)
+    raise TypeError(
+        f"{name} is a {type(space).__name__} space, which cannot be stored as an array of one "
+        "shape. Wrap the env to leave it out, or to turn it into a Box, Discrete, MultiBinary "
+        "or MultiDiscrete."
+    )
+
+
+def _autoreset_mode(envs: VectorEnv) -> AutoresetMode:
+    # `metadata` is shared between envs of a class, so it may tell of another vector env.
+    mode = getattr(envs.unwrapped, "autoreset_mode", None) or envs.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError(
+            "The vector env does not say how it resets, so its episodes cannot be recorded. Set "
+            'its metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
+        )
+    return AutoresetMode(mode)
+
+
+def _final_observations(info: Any) -> Any:
+    if not isinstance(info, Mapping) or "final_obs" not in info:
+        raise ValueError(
+            'An episode ended in same-step mode, but there is no info["final_obs"]. Apply '
+            "RecordVectorEnv before any wrapper that changes the info."
+        )
+    return info["final_obs"]
+
+
+def _need_reset(recorder: Recorder) -> None:
+    if not recorder.is_ready:
+        raise gymnasium.error.ResetNeeded(
+            "Call reset() on the recording wrapper before its first step(), and after a "
+            "step() that raised."
+        )
