@@ -1,0 +1,218 @@
+"""Trains a TF-Agents DQN from the buffer that gin describes."""
+
+import contextlib
+import dataclasses
+import pathlib
+import signal
+import threading
+from collections.abc import Iterator
+
+import gin
+import gym
+import tensorflow as tf
+import tqdm
+from tf_agents.agents import DqnAgent
+from tf_agents.drivers.dynamic_step_driver import DynamicStepDriver
+from tf_agents.environments import BatchedPyEnvironment, TFPyEnvironment, suite_gym
+from tf_agents.networks.q_network import QNetwork
+from tf_agents.policies import TFPolicy
+from tf_agents.trajectories import TimeStep
+from tf_agents.utils import common
+
+from tf_buffers import arguments
+from tf_buffers.buffers.replay import ReplayBuffer
+from tf_buffers.cli import gin_files
+from tf_buffers.cli.run_directory import RunDirectory
+from tf_buffers.elements import Nest
+from tf_buffers.integrations.tf_agents import ReplayLearner
+
+
+@gin.configurable("train", module="tf_buffers")
+@dataclasses.dataclass
+class Settings:
+    """What a gin file binds as `tf_buffers.train`. docs/training.md describes each."""
+
+    env_name: str = "CartPole-v1"
+    num_envs: int = 8
+    seed: int = 0
+    gamma: float = 0.99
+    learning_rate: float = 1e-3
+    batch_size: int = 128
+    final_epsilon: float = 0.05
+    epsilon_steps: int = 2000
+    warmup_env_steps: int = 1000
+    round_env_steps: int = 200
+    round_train_steps: int = 100
+    eval_interval: int = 500
+    eval_episodes: int = 10
+    target_return: float = 475.0
+    max_steps: int = 50_000
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            name, value = f"train.{field.name}", getattr(self, field.name)
+            if field.type is int:
+                minimum = 0 if field.name == "seed" else 1
+                setattr(self, field.name, arguments.whole_number(name, value, minimum))
+            elif field.name in ("gamma", "learning_rate", "final_epsilon"):
+                setattr(self, field.name, arguments.real_number(name, value, 1))
+        if not isinstance(self.target_return, int | float):
+            raise TypeError(f"train.target_return must be a number: got {self.target_return!r}.")
+
+
+def run(root_dir: pathlib.Path) -> None:
+    """Trains until the target is met or the steps are spent, resuming a run in `root_dir`."""
+    settings = Settings()
+    job = _Job(settings, root_dir)
+    if unused := gin_files.unused():
+        print(f"These bindings have no effect on this run: {', '.join(unused)}.")
+    if job.resume():
+        size = int(job.buffer.size())
+        print(f"Resuming from step {job.step}, with {size} steps in the buffer.", flush=True)
+    (root_dir / "operative_config.gin").write_text(gin.operative_config_str(), encoding="utf-8")
+
+    with _deferred_interrupt() as interrupted:
+        with tqdm.tqdm(initial=job.step, total=settings.max_steps, unit="step") as bar:
+            while not (job.solved or job.step >= settings.max_steps or interrupted.is_set()):
+                job.advance()
+                if job.files.curve:
+                    bar.set_postfix_str(f"return={job.last_return:.1f}", refresh=False)
+                bar.update(job.step - bar.n)
+        job.files.save()
+        job.files.plot(settings.env_name, settings.target_return)
+
+    if interrupted.is_set():
+        print(f"Interrupted at step {job.step}. Run the same command to carry on.")
+        raise KeyboardInterrupt
+    print(
+        f"{'Solved' if job.solved else 'Reached train.max_steps unsolved'} at step {job.step}: "
+        f"average return {job.last_return:.1f} over {settings.eval_episodes} episodes, after "
+        f"{int(job.buffer.num_adds())} env steps. Results are in {root_dir}."
+    )
+
+
+class _Job:
+    """The envs, agent, buffer and files of one run."""
+
+    def __init__(self, settings: Settings, root_dir: pathlib.Path):
+        self._settings = settings
+        tf.keras.utils.set_random_seed(settings.seed)
+        self._env = _make_envs(settings.env_name, settings.num_envs)
+        self._eval_env = _make_envs(settings.env_name, settings.eval_episodes)
+        self._agent = agent = _make_agent(settings, self._env)
+        if "capacity" not in gin.get_bindings(ReplayBuffer):
+            raise ValueError(
+                "The gin file describes no buffer to train from. Bind tf_buffers.ReplayBuffer."
+                "capacity and .reader, or begin the file with: include 'dqn_cartpole.gin'"
+            )
+        self.buffer = ReplayBuffer(  # type: ignore[call-arg]
+            agent.collect_data_spec, num_envs=settings.num_envs, seed=settings.seed
+        )
+        self._learner = ReplayLearner(
+            root_dir,
+            agent.train_step_counter,
+            agent,
+            self.buffer,
+            settings.batch_size,
+            agent_gamma=settings.gamma,
+            checkpoint_interval=0,  # Its checkpoints would not be in step with the buffer.
+            summary_interval=0,
+        )
+        driver = DynamicStepDriver(
+            self._env, agent.collect_policy, [self.buffer.add], num_steps=settings.round_env_steps
+        )
+        self._collect = common.function(driver.run)
+        self._evaluate = common.function(lambda: _average_return(self._eval_env, agent.policy))
+        self.files = RunDirectory(root_dir, self.buffer, agent)
+
+    @property
+    def step(self) -> int:
+        return int(self._agent.train_step_counter)
+
+    @property
+    def last_return(self) -> float:
+        return self.files.curve[max(self.files.curve)]
+
+    @property
+    def solved(self) -> bool:
+        return bool(self.files.curve) and self.last_return >= self._settings.target_return
+
+    def resume(self) -> bool:
+        """Loads the last snapshot if there is one, and seeds the envs for that step."""
+        resumed = self.files.restore()
+        envs = [*self._env.pyenv.envs, *self._eval_env.pyenv.envs]
+        for index, env in enumerate(envs):
+            env.seed((self._settings.seed << 64) + (self.step << 24) + index)
+        return resumed
+
+    def advance(self) -> None:
+        """Collects and trains for one round, then evaluates and saves if that is due."""
+        settings = self._settings
+        self._collect()
+        while self.buffer.num_adds() < settings.warmup_env_steps:
+            self._collect()
+        due = (self.step // settings.eval_interval + 1) * settings.eval_interval
+        due = min(due, settings.max_steps)
+        self._learner.run(min(settings.round_train_steps, due - self.step))
+        if self.step == due:
+            self.files.curve[due] = round(float(self._evaluate()), 4)
+            self.files.save()
+
+
+def _average_return(envs: TFPyEnvironment, policy: TFPolicy) -> tf.Tensor:
+    """Plays one episode in each env. Taking the first to end would favour short episodes."""
+
+    def play(running: tf.Tensor, returns: tf.Tensor, time_step: TimeStep) -> list[Nest]:
+        time_step = envs.step(policy.action(time_step).action)
+        returns += tf.where(running, time_step.reward, 0.0)
+        return [running & ~time_step.is_last(), returns, time_step]
+
+    start = [tf.ones([envs.batch_size], tf.bool), tf.zeros([envs.batch_size]), envs.reset()]
+    _, returns, _ = tf.while_loop(lambda running, *_: tf.reduce_any(running), play, start)
+    return tf.reduce_mean(tf.cast(returns, tf.float64))
+
+
+def _make_envs(name: str, count: int) -> TFPyEnvironment:
+    try:
+        limit = gym.spec(name).max_episode_steps
+        # Gym's own time limit would reach the agent as a termination, with discount 0.
+        envs = [
+            suite_gym.wrap_env(gym.make(name).unwrapped, max_episode_steps=limit)
+            for _ in range(count)
+        ]
+    except gym.error.Error as error:
+        raise ValueError(f"Set train.env_name to an env that Gym can make. {error}") from error
+    return TFPyEnvironment(BatchedPyEnvironment(envs, multithreading=False))
+
+
+def _make_agent(settings: Settings, env: TFPyEnvironment) -> DqnAgent:
+    step = tf.Variable(0, dtype=tf.int64, trainable=False)
+    epsilon = tf.keras.optimizers.schedules.PolynomialDecay(
+        1.0, settings.epsilon_steps, settings.final_epsilon
+    )
+    return DqnAgent(
+        env.time_step_spec(),
+        env.action_spec(),
+        QNetwork(env.observation_spec(), env.action_spec()),
+        tf.keras.optimizers.legacy.Adam(settings.learning_rate),
+        epsilon_greedy=lambda: epsilon(step),
+        td_errors_loss_fn=common.element_wise_squared_loss,
+        gamma=settings.gamma,
+        train_step_counter=step,
+    )
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Turns Ctrl-C into an event, so that a round is never half done. A second one kills."""
+    interrupted = threading.Event()
+
+    def note(*_: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    previous = signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
