@@ -1,0 +1,66 @@
+# Each target first sets up the virtual environment that it needs.
+#
+#   make train         solve CartPole; takes CONFIG=, ROOT_DIR= and ARGS=
+#   make test          run the tests on the newest TensorFlow; takes ARGS=
+#   make test-oldest   run them on TensorFlow 2.15, with Reverb (Linux, Python 3.10 or 3.11)
+#   make lint          ruff and mypy
+#   make bench         time this library beside its peers
+
+PYTHON ?= python3
+# TensorFlow 2.15 has no wheels from Python 3.12 on.
+OLDEST_PYTHON ?= $(PYTHON)
+CONFIG ?= dqn_cartpole.gin
+ROOT_DIR ?= runs/$(basename $(notdir $(CONFIG)))
+
+PIP_INSTALL = $(@D)/bin/python -m pip install --disable-pip-version-check --quiet
+
+.PHONY: train test test-oldest lint bench
+
+train: .venv/.agents
+	.venv/bin/tf-buffers train --gin_file="$(CONFIG)" --root_dir="$(ROOT_DIR)" $(ARGS)
+
+test: .venv/.test
+	.venv/bin/python -m pytest -n 2 $(ARGS)
+
+test-oldest: .venv-oldest/.test
+	env -u TF_USE_LEGACY_KERAS .venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+lint: .venv-lint/.tools
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy
+
+bench: .venv/.test .venv-oldest/.test .venv-peers/.peers
+	.venv/bin/python -m benchmarks $(ARGS)
+
+# From Python 3.12 on the extra cannot hold TF-Agents itself: see setup.py.
+.venv/.agents: setup.py
+	$(PYTHON) -m venv $(@D)
+	@echo "Installing TensorFlow and TF-Agents, which takes a few minutes."
+	$(PIP_INSTALL) --editable ".[agents]"
+	$(PIP_INSTALL) --no-deps tf-agents==0.19.0
+	touch $@
+
+# With both extras, so that pip keeps to the pins of the first.
+.venv/.test: .venv/.agents
+	$(PIP_INSTALL) --editable ".[agents,test]"
+	touch $@
+
+# Without the extras: this stack needs no tf-keras, and Minari's JAX does not fit beside it.
+.venv-oldest/.test: setup.py
+	$(OLDEST_PYTHON) -m venv $(@D)
+	$(PIP_INSTALL) --editable ".[plot]" "tf-agents[reverb]==0.19.0" \
+		hypothesis pytest pytest-timeout pytest-xdist scipy tqdm
+	touch $@
+
+# TF-Agents pins a typing-extensions that is too old for mypy.
+.venv-lint/.tools:
+	$(PYTHON) -m venv $(@D)
+	$(PIP_INSTALL) mypy==2.5.0 numpy ruff==0.17.8
+	touch $@
+
+# With an older torch, TorchRL's compiled sum tree does not load.
+.venv-peers/.peers:
+	$(PYTHON) -m venv $(@D)
+	$(PIP_INSTALL) cpprb flashbax torch==2.14.1 torchrl==0.14.1
+	touch $@

@@ -1,0 +1,76 @@
+"""Builds the package."""
+
+import pathlib
+import re
+
+import setuptools
+
+_ROOT = pathlib.Path(__file__).parent
+# Read as text, because importing the package needs TensorFlow.
+_INIT = (_ROOT / "tf_buffers" / "__init__.py").read_text(encoding="utf-8")
+_README = _ROOT / "README.md"
+
+_PLOT = ["matplotlib>=3.6"]
+_GYMNASIUM = ["gymnasium>=1.1"]
+_AGENTS = [
+    # Unpinned, pip settles on 0.18.
+    'tf-agents==0.19.0; python_version < "3.12"',
+    # TF-Agents pins a pygame that does not build from Python 3.12 on. There this extra brings
+    # what it needs, and `pip install --no-deps tf-agents==0.19.0` completes it.
+    *(
+        f'{name}; python_version >= "3.12"'
+        for name in (
+            "cloudpickle",
+            "gym==0.23.0",
+            "pillow",
+            "pygame",
+            "setuptools",
+            "tensorflow-probability",
+        )
+    ),
+    "tensorboard",
+    "tf-keras",
+    "tqdm",
+    *_PLOT,
+]
+_TEST = [
+    "ale-py",
+    "hypothesis",
+    "minari[create,hdf5]",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+    "scipy",
+    "tqdm",
+    *_GYMNASIUM,
+    *_PLOT,
+]
+
+setuptools.setup(
+    name="tf-buffers",
+    version=re.findall(r'^__version__ = "(.+)"', _INIT, re.MULTILINE)[0],
+    description="Experience replay that lives inside the TensorFlow graph.",
+    long_description=_README.read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=[*setuptools.find_packages(include=["tf_buffers*"]), "tf_buffers.configs"],
+    package_dir={"tf_buffers": "tf_buffers", "tf_buffers.configs": "configs"},
+    package_data={"tf_buffers": ["py.typed"], "tf_buffers.configs": ["*.gin"]},
+    py_modules=["_tf_buffers_launcher"],
+    entry_points={"console_scripts": ["tf-buffers = _tf_buffers_launcher:launch"]},
+    install_requires=["absl-py", "gin-config>=0.5", "numpy>=1.24", "tensorflow>=2.15"],
+    extras_require={
+        "agents": _AGENTS,
+        "gymnasium": _GYMNASIUM,
+        "minari": ["minari[hdf5]", "tqdm", *_GYMNASIUM],
+        "plot": _PLOT,
+        "test": _TEST,
+    },
+    classifiers=[
+        "Intended Audience :: Science/Research",
+        "Programming Language :: Python :: 3",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
