@@ -8,7 +8,6 @@ import setuptools
 _ROOT = pathlib.Path(__file__).parent
 # Read as text, because importing the package needs TensorFlow.
 _INIT = (_ROOT / "tf_buffers" / "__init__.py").read_text(encoding="utf-8")
-_README = _ROOT / "README.md"
 
 _PLOT = ["matplotlib>=3.6"]
 _GYMNASIUM = ["gymnasium>=1.1"]
@@ -50,7 +49,7 @@ setuptools.setup(
     name="tf-buffers",
     version=re.findall(r'^__version__ = "(.+)"', _INIT, re.MULTILINE)[0],
     description="Experience replay that lives inside the TensorFlow graph.",
-    long_description=_README.read_text(encoding="utf-8"),
+    long_description=(_ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.10",
@@ -67,6 +66,8 @@ setuptools.setup(
         "plot": _PLOT,
         "test": _TEST,
     },
+    # Where file names ignore case, the usual build/ is Bazel's BUILD file.
+    options={"build": {"build_base": ".build"}},
     classifiers=[
         "Intended Audience :: Science/Research",
         "Programming Language :: Python :: 3",
