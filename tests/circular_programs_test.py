@@ -2,6 +2,8 @@
 
 import collections
 import concurrent.futures
+import contextlib
+import io
 import os
 import tempfile
 import threading
@@ -18,6 +20,7 @@ from tf_agents.environments import suite_gym, tf_py_environment
 from tf_agents.policies import random_py_policy, random_tf_policy
 
 import tf_buffers as tfb
+from tf_buffers.cli import main
 
 v1 = tf.compat.v1
 Pair = collections.namedtuple("Pair", ["right", "left"])
@@ -244,6 +247,13 @@ class RestartTest(modes.TestCase):
         self.assertAllEqual(buffer.gather_nstep(3, [2], ["number"]), [[[2, 3, 4]]])
         with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "hold an element"):
             buffer.gather([1])
+
+    def test_inspect_reads_a_save(self):
+        folder, output = self.folder(), io.StringIO()
+        filled(4, 3).save(folder)
+        with contextlib.redirect_stdout(output):
+            main.main(["inspect", folder])
+        self.assertRegex(output.getvalue(), r"(?s)CircularBuffer.*3 of 4.*number +int32")
 
     def test_save_of_another_kind_is_refused(self):
         restore = by_directory(tfb.ReplayBuffer([tf.TensorSpec([])], 3), self.folder())
