@@ -108,6 +108,25 @@ class ShardedTest(modes.TestCase):
         self.assertEqual((buffer.size(), buffer.num_adds()), (0, 10))
 
     @on_coordinator
+    def test_a_shard_that_empties_during_a_draw_gives_no_false_row(self, coordinator):
+        buffer = _sharded(coordinator, sampler=_by_priority())
+        ids = buffer.extend([[1], [2]])
+
+        @tf.function
+        def flicker():
+            for turn in tf.range(40):
+                buffer.update_priorities(ids[1], [turn % 2])
+
+        buffer.sample(16)
+        coordinator.schedule(flicker)
+        while not coordinator.done():
+            data, info = modes.to_numpy(buffer.sample(16))
+            self.assertAllEqual(data, np.where(info.mask, info.ids + 1, 0))
+            self.assertAllEqual(info.weights > 0, info.mask)
+            self.assertAllInSet(info.probabilities[info.mask], [0.5, 1])
+        self.assertAllClose(buffer.gather([0, 1]).info.probabilities, [0.5, 0.5])
+
+    @on_coordinator
     def test_priorities_count_over_all_shards(self, coordinator):
         buffer = _sharded(coordinator, capacity=6, sampler=_by_priority(), seed=0)
         ids = buffer.extend([0, 1], actor=0, priority=[1, 4]).numpy().tolist()
@@ -130,6 +149,20 @@ class ShardedTest(modes.TestCase):
         self.assertAllClose(info.weights, [1, 0, 0.125, 0.125, 0, 0])
         stats = buffer.stats()
         self.assertEqual((stats["size"], stats["stale_updates"], stats["invalid"]), (4, 1, 1))
+
+    @on_coordinator
+    def test_a_function_can_take_a_batch_from_a_dataset_and_update_it(self, coordinator):
+        buffer = _sharded(coordinator, sampler=_by_priority())
+        buffer.extend([[1], [2]])
+
+        # The iterator needs the locks that the update takes.
+        @tf.function
+        def learn(iterator):
+            data, info = next(iterator)
+            return buffer.update_priorities(info.ids, data)
+
+        self.assertEqual(learn(iter(buffer.as_dataset(64))), 64)
+        self.assertAllClose(buffer.gather([0, 1]).info.probabilities, [1 / 3, 2 / 3])
 
     @on_coordinator
     def test_every_reader_gives_the_items_of_one_buffer(self, coordinator):
