@@ -1,0 +1,80 @@
+"""What `benchmarks.sharded` measures, for one Reverb server. It needs TensorFlow 2.15.
+
+    python -m benchmarks.reverb_loopback
+
+Two client processes each write for 8 envs. An env has a `StructuredWriter`, which makes
+the windows of 2 in C++, and a block is the steps that a client writes between full
+flushes. The table starts empty, since filling it would take minutes, so Reverb never evicts.
+"""
+
+import concurrent.futures
+import itertools
+import json
+import time
+
+import reverb
+from reverb import structured_writer
+
+from benchmarks import sharded, workload
+
+_TABLE = "windows"
+_IN_FLIGHT = 20  # Reverb advises against letting unconfirmed items pile up.
+
+
+def _write(port: int, block: int) -> tuple[int, float, float]:
+    """Writes blocks for a while. Returns the steps written, and when it began and ended."""
+    fields = workload.flat(workload.EPISODE).values()
+    steps = itertools.cycle([list(step) for step in zip(*fields, strict=True)])
+    pattern = structured_writer.pattern_from_transform(
+        [None] * len(fields), lambda step: [column[-workload.WINDOW :] for column in step]
+    )
+    config = structured_writer.create_config(pattern, _TABLE)
+    client = reverb.Client(f"127.0.0.1:{port}")
+    writers = [client.structured_writer([config]) for _ in range(sharded.ENVS_PER_ACTOR)]
+
+    def write_block() -> None:
+        for count, step in enumerate(itertools.islice(steps, block // len(writers)), 1):
+            for writer in writers:
+                writer.append(step)
+                if count % _IN_FLIGHT == 0:
+                    writer.flush(block_until_num_items=_IN_FLIGHT)
+        for writer in writers:
+            writer.flush()
+
+    write_block()  # Opens the streams.
+    blocks, start = 0, time.monotonic()
+    while time.monotonic() - start < sharded.SECONDS:
+        write_block()
+        blocks += 1
+    return blocks * block, start, time.monotonic()
+
+
+def measure() -> list[dict[str, float]]:
+    """Returns a row for each block size."""
+    table = reverb.Table(
+        _TABLE,
+        sampler=reverb.selectors.Uniform(),
+        remover=reverb.selectors.Fifo(),
+        max_size=workload.CAPACITY,
+        rate_limiter=reverb.rate_limiters.MinSize(1),
+    )
+    server = reverb.Server([table])
+
+    with concurrent.futures.ProcessPoolExecutor(sharded.NUM_ACTORS, sharded.PROCESSES) as clients:
+
+        def rate(block: int) -> float:
+            runs = [clients.submit(_write, server.port, block) for _ in range(sharded.NUM_ACTORS)]
+            steps, starts, ends = zip(*(run.result() for run in runs), strict=True)
+            if table.info.current_size < sum(steps):
+                raise RuntimeError("The table did not get every step.")
+            server.localhost_client().reset(_TABLE)
+            return sum(steps) / (max(ends) - min(starts))
+
+        rate(min(sharded.BLOCKS))  # Starts the clients.
+        best = {b: max(rate(b) for _ in range(sharded.REPEATS)) for b in sharded.BLOCKS}
+    server.stop()
+    return [{"shards": 1, "block": block, "steps_per_second": best[block]} for block in best]
+
+
+if __name__ == "__main__":
+    print(json.dumps({"rows": measure()}))
