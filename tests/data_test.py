@@ -146,6 +146,11 @@ class DatasetTest(modes.TestCase):
         buffer.extend(steps.make(range(1000)))
         self.assertNotAllEqual(next(first)[1].ids, next(second))
 
+    def test_a_list_comes_as_a_tuple_and_is_not_stacked(self):
+        buffer = tfb.ReplayBuffer({"pair": [tf.TensorSpec([])] * 2}, 1)
+        buffer.add({"pair": [1, 2]})
+        self.assertEqual(next(iter(buffer.as_dataset(1)))[0], {"pair": (1, 2)})
+
     def test_a_dataset_never_reads_ahead(self):
         buffer = tfb.ReplayBuffer(steps.SPEC, 1)
         iterator = iter(buffer.as_dataset(1))

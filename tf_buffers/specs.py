@@ -226,7 +226,12 @@ def _kind(node: Any) -> str | None:
 
 def _keys(node: Nest) -> list[Any]:
     if isinstance(node, Mapping):
-        return sorted(node, key=lambda key: (type(key).__name__, key))
+        try:
+            return sorted(node)
+        except TypeError:
+            raise TypeError(
+                f"The keys of a dict must be of one type, but got {list(node)}."
+            ) from None
     return list(node._fields if _is_namedtuple(node) else range(len(node)))
 
 

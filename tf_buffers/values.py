@@ -67,7 +67,13 @@ def conform(value: Value, field: Field, axes: Axes) -> Value:
             fits &= tf.equal(actual[axis], length)
     message = f"This buffer takes {takes}, but {field.name} has shape"
     checks = modes.require(fits, message, tf.shape(value))
-    return tf.ensure_shape(modes.after(checks, value), known)
+    if modes.in_xla():
+        return tf.ensure_shape(value, known)
+    # Not `ensure_shape`, from which the graph optimiser would conclude that the check passes.
+    sizes = [actual[axis] if length is None else length for axis, length in enumerate(wanted)]
+    value = tf.reshape(modes.after(checks, value), sizes)
+    value.set_shape(known)
+    return value
 
 
 def integers(name: str, value: Any) -> Value:
@@ -102,7 +108,7 @@ def reals(name: str, value: Any) -> Value:
 
 def count(name: str, value: Any) -> int | tf.Tensor:
     """Returns a positive size as an int, or as an int32 tensor if it is symbolic."""
-    if not tf.is_tensor(value):
+    if not isinstance(value, np.ndarray) and not _holds_tensors(value):
         return arguments.whole_number(name, value)
     value = conform(integers(name, value), Field(name, tf.int64), ())
     known = tf.get_static_value(value)

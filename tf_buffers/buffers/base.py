@@ -1,6 +1,7 @@
 """What buffers with a spec have in common."""
 
 import abc
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -59,9 +60,8 @@ class Savable(tf.Module, abc.ABC):
         """
         self._need_eager("restore")
         with Saved(directory) as saved:
-            load = self._importer(saved)
             saved.verify()
-            self._lock.hold(load)
+            self._lock.hold(self._importer(saved))
 
     @abc.abstractmethod
     def _export(self, draft: Draft) -> dict[str, Any]:
@@ -100,7 +100,8 @@ def draws(draw: Callable[[], Sample]) -> tf.data.Dataset:
 
     @modes.without_autograph
     def element(_: tf.Tensor) -> tuple[Nest, ...]:
-        return tuple(draw())
+        data, info = draw()
+        return _without_lists(data), info
 
     return tf.data.Dataset.from_tensors(0).repeat().map(element)
 
@@ -120,3 +121,14 @@ def expect_kind(saved: Saved, **ours: object) -> None:
                 f"The save has {name}={saved.description.get(name)!r}, but this buffer has "
                 f"{name}={value!r}. Restore into a buffer that was built the same way."
             )
+
+
+def _without_lists(nest: Nest) -> Nest:
+    """Returns `nest` with tuples for its lists, which `tf.data` would take for tensors."""
+    if isinstance(nest, dict):
+        changed = copy.copy(nest)
+        changed.update({key: _without_lists(item) for key, item in nest.items()})
+        return changed
+    if isinstance(nest, list | tuple):
+        return getattr(nest, "_make", tuple)(map(_without_lists, nest))
+    return nest

@@ -89,11 +89,12 @@ class _EpochDraws(Draws):
         """Moves on while a whole batch of the remaining ids is gone."""
         end = self._end.value()
 
-        def all_gone(place: tf.Tensor) -> tf.Tensor:
-            return (place < end) & ~tf.reduce_any(self._look(drawable, place, batch_size)[1])
+        def skip(place: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            found = tf.reduce_any(self._look(drawable, place, batch_size)[1])
+            return tf.where(found, place, place + tf.cast(batch_size, tf.int64)), found
 
-        step = tf.cast(batch_size, tf.int64)
-        (place,) = tf.while_loop(all_gone, lambda place: [place + step], [self._next.value()])
+        start = (self._next.value(), tf.constant(False))
+        place, _ = tf.while_loop(lambda place, found: (place < end) & ~found, skip, start)
         table.assign(self._next, place)
 
     def _look(

@@ -61,7 +61,13 @@ class Calls:
 
         if modes.in_xla():
             return call()
-        return self._concrete(call, method.__name__)()
+        function = self._concrete(call, method.__name__)
+        # Once inlined, the function would take the lock before its inputs are ready, and
+        # wait for ever if they come from a dataset that needs the lock.
+        captured = function.captured_inputs
+        pending = [t for t in captured if tf.is_symbolic_tensor(t) and t.dtype != tf.resource]
+        with tf.control_dependencies([tf.group(pending)] if pending else []):
+            return function()
 
     def _trace(
         self, method: Callable[..., Any], inputs: tuple[Any, ...], options: dict[str, Any]

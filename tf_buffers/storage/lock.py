@@ -35,6 +35,7 @@ class Lock:
         weakref.finalize(self, _free_names.append, name)
         # Sections made eagerly without a shared name all share one mutex.
         self._section = tf.CriticalSection(name="lock", shared_name=name)
+        self._mutex = tf.raw_ops.MutexV2(shared_name=name)  # The section's own.
         self._thread = threading.local()
         self._lock_free: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -69,21 +70,13 @@ class Lock:
         self._lock_free.add(function)
 
     def _hold_eagerly(self, body: Callable[[], _Result]) -> _Result:
-        results: list[_Result] = []
-        errors: list[BaseException] = []
-
-        def guarded() -> tf.Tensor:
-            # An exception that left `execute` would keep the lock while it lived.
-            try:
-                results.append(body())
-            except BaseException as error:
-                errors.append(error)
-            return tf.constant(True)
-
-        self._section.execute(guarded, exclusive_resource_access=False)
-        if errors:
-            raise errors.pop()
-        return results.pop()
+        # The mutex is held while this tensor lives. `execute` keeps it in a local variable,
+        # which any traceback from `body` would keep alive, so here it is in a list.
+        held = [tf.raw_ops.MutexLock(mutex=self._mutex)]
+        try:
+            return body()
+        finally:
+            tf.raw_ops.ConsumeMutexLock(mutex_lock=held.pop())
 
     def _hold_in_graph(self, body: Callable[[], _Result]) -> _Result:
         graph = tf.compat.v1.get_default_graph()

@@ -99,7 +99,7 @@ class Ranked(Slots):
         arrivals = keys % ranking.ARRIVALS
         _, order = ranking.smallest(masks.select(held, arrivals, _REFUSED), self.capacity)
         renumbered = tf.scatter_nd(order[:, None], rows, [self.capacity])
-        self._keys.set(rows, tf.where(held, keys - arrivals + renumbered, keys))
+        self._keys.reset(tf.where(held, keys - arrivals + renumbered, keys))
         table.assign(self._clock, self._size.value())
 
     def starts(self, rule: StartRule, lookback: int, user: str) -> Starts:

@@ -92,20 +92,35 @@ class EvenStarts(NumberedStarts):
 
 
 class _Ranges:
-    """For each lane, the starts numbered from `_first` up to `_stop`."""
+    """For each lane, the starts numbered from `_first` up to `_stop`.
+
+    They are looked up on first use, which must not be inside a graph loop.
+    """
 
     def __init__(self, starts: NumberedStarts, oldest: tf.Tensor, end: tf.Tensor):
-        lanes = tf.range(end.shape[0], dtype=tf.int64)
-        frontier = tf.maximum(starts.frontier(end), oldest)
         self._starts = starts
+        self._oldest = oldest
         self._end = end
-        self._first = starts.number(Positions(lanes, oldest), end)
-        self._stop = starts.number(Positions(lanes, frontier), end)
-        self._counts = self._stop - self._first
+
+    @functools.cached_property
+    def _first(self) -> tf.Tensor:
+        return self._numbers(self._oldest)
+
+    @functools.cached_property
+    def _stop(self) -> tf.Tensor:
+        return self._numbers(tf.maximum(self._starts.frontier(self._end), self._oldest))
+
+    @functools.cached_property
+    def _counts(self) -> tf.Tensor:
+        return self._stop - self._first
 
     @functools.cached_property
     def count(self) -> tf.Tensor:
         return tf.reduce_sum(self._counts)
+
+    def _numbers(self, steps: tf.Tensor) -> tf.Tensor:
+        lanes = tf.range(self._end.shape[0], dtype=tf.int64)
+        return self._starts.number(Positions(lanes, steps), self._end)
 
     def nth(self, indices: tf.Tensor) -> Positions:
         if self._end.shape[0] == 1:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tf_buffers import modes
 from tf_buffers.elements import LAST
 from tf_buffers.ops import masks
 from tf_buffers.specs import Field
@@ -65,7 +66,19 @@ class Table(tf.Module):
 
 def gather(variable: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
     """Returns `variable[indices]`."""
-    return variable.sparse_read(indices)
+    if not modes.in_xla():
+        return variable.sparse_read(indices)
+    # XLA copies a whole variable unless each read is sure to finish before the next write.
+    # Writing some of the rows back makes that so. It takes two, because XLA turns the
+    # gather or scatter of one row into a slice, which it moves into other ops.
+    flat = tf.reshape(indices, [-1])
+    count = flat.shape[0]
+    flat = tf.tile(flat, [2]) if count == 1 else flat
+    rows = variable.sparse_read(flat)
+    scatter(variable, flat[:2], rows[:2])
+    rows = tf.reshape(rows[:count], tf.concat([tf.shape(indices), variable.shape[1:]], 0))
+    rows.set_shape(indices.shape + variable.shape[1:])
+    return rows
 
 
 def scatter(variable: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:

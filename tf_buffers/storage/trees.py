@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_buffers import modes
 from tf_buffers.ops import masks
 from tf_buffers.storage import memory, table
 
@@ -39,10 +40,9 @@ class _Tree(tf.Module, abc.ABC):
 
     def set(self, leaves: tf.Tensor, values: tf.Tensor) -> None:
         """Sets `[n]` leaves. One that is named twice must get the same value twice."""
-        offsets = tf.constant(self._offsets, tf.int64)
 
         def climb(level: tf.Tensor, nodes: tf.Tensor, values: tf.Tensor) -> tuple:
-            offset = tf.gather(offsets, level)
+            offset = _pick(self._offsets, level)
             tf.raw_ops.ResourceScatterNdUpdate(
                 ref=self._blocks.handle, indices=self._address(offset, nodes), updates=values
             )
@@ -50,7 +50,7 @@ class _Tree(tf.Module, abc.ABC):
             children = table.gather(self._blocks, offset + parents)
             return level + 1, parents, self._summarise(children)
 
-        _repeat(len(self._offsets), climb, leaves, tf.ensure_shape(values, leaves.shape))
+        _repeat(len(self._offsets), climb, leaves, values)
 
     def reset(self, leaves: tf.Tensor | None = None) -> None:
         """Sets all `[size]` leaves, by default to the value that counts for nothing."""
@@ -86,7 +86,7 @@ class SumTree(_Tree):
 
     def total(self) -> tf.Tensor:
         """Returns the sum of all leaves."""
-        return tf.reduce_sum(table.gather(self._blocks, self._offsets[-1]))
+        return tf.reduce_sum(table.gather(self._blocks, tf.constant(self._offsets[-1], tf.int64)))
 
     def find(self, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the leaf that each of `[n]` targets falls in, and how far into it.
@@ -94,11 +94,10 @@ class SumTree(_Tree):
         A leaf of zero is never found while the total is positive, whatever the
         rounding: each level takes the last positive child that begins by the target.
         """
-        offsets = tf.constant(self._offsets[::-1], tf.int64)
         places = tf.range(self._fan_out, dtype=tf.int64)
 
         def descend(depth: tf.Tensor, nodes: tf.Tensor, targets: tf.Tensor) -> tuple:
-            children = table.gather(self._blocks, tf.gather(offsets, depth) + nodes)
+            children = table.gather(self._blocks, _pick(self._offsets[::-1], depth) + nodes)
             begins = tf.cumsum(children, axis=1, exclusive=True)
             reached = (children > 0) & (begins <= targets[:, None])
             place = tf.reduce_max(masks.select(reached, places, 0), 1)
@@ -143,5 +142,14 @@ class MaxTree(_Tree):
 
 
 def _repeat(times: int, step: Callable[..., tuple], *state: tf.Tensor) -> tuple:
-    """Runs `step` over the levels in a graph loop, which XLA runs faster than unrolled."""
-    return tuple(tf.while_loop(lambda level, *_: level < times, step, (0, *state))[1:])
+    """Runs `step` over the levels: in a loop for XLA, and elsewhere unrolled, as is fastest."""
+    carried = (0, *state)
+    if modes.in_xla():
+        return tuple(tf.while_loop(lambda level, *_: level < times, step, carried)[1:])
+    for _ in range(times):
+        carried = step(*carried)
+    return carried[1:]
+
+
+def _pick(offsets: tuple[int, ...], level: int | tf.Tensor) -> int | tf.Tensor:
+    return offsets[level] if isinstance(level, int) else tf.constant(offsets, tf.int64)[level]
