@@ -1,0 +1,1 @@
+"""Speed, memory and endurance runs. `python -m benchmarks` runs the comparisons."""

@@ -1,0 +1,149 @@
+"""Uses one buffer hard from many threads, and fails on a torn row, lost add, hang or leak.
+
+python -m benchmarks.soak [--steps=1000000] [--seed=0]
+"""
+
+import argparse
+import concurrent.futures
+import faulthandler
+import gc
+import itertools
+import json
+import tempfile
+import threading
+import time
+
+import numpy as np
+import tensorflow as tf
+
+import tf_buffers as tfb
+from benchmarks import memory_use
+
+WRITERS, EPISODE, WINDOW = 4, 50, 3
+SPEC = {
+    "step_type": tf.TensorSpec([], tf.int32),
+    "number": tf.TensorSpec([], tf.int64),
+    "wide": tf.TensorSpec([200], tf.int32),  # A column of its own, so a write of its own.
+}
+
+
+def make_steps(env: int, first: int, count: int) -> dict[str, np.ndarray]:
+    """Returns steps whose every field follows from their env and their number."""
+    times = first + np.arange(count)
+    numbers = times * WRITERS + env
+    return {
+        "step_type": np.select([times % EPISODE == 0, times % EPISODE == EPISODE - 1], [0, 2], 1),
+        "number": numbers,
+        "wide": np.broadcast_to(numbers.astype(np.int32)[:, None], (count, 200)),
+    }
+
+
+def check_windows(data: dict[str, tf.Tensor]) -> None:
+    numbers = data["number"].numpy()
+    assert np.all(data["wide"].numpy() == numbers.astype(np.int32)[..., None]), "A torn row."
+    assert np.all(np.diff(numbers) == WRITERS), "A window of steps that do not follow."
+    assert np.all(np.ptp(numbers // WRITERS // EPISODE, axis=1) == 0), "A window of two episodes."
+
+
+class Soak:
+    """Four writers, two readers, and one thread that saves and clears."""
+
+    def __init__(self, seed: int, directory: str):
+        parts = {"reader": tfb.WindowReader(WINDOW), "sampler": tfb.PrioritizedSampler()}
+        self.buffer, self._copy = (
+            tfb.ReplayBuffer(SPEC, 8000, num_envs=WRITERS, seed=seed, **parts) for _ in range(2)
+        )
+        self._dataset = self.buffer.as_dataset(64).prefetch(2)
+        self._batches = iter(self._dataset)
+        self._directory = directory
+        self._rngs = [np.random.default_rng([seed, thread]) for thread in range(WRITERS + 1)]
+        self.written = [0] * WRITERS
+        self.counts = dict.fromkeys(["samples", "batches", "saves"], 0)
+
+    def run(self, steps: int) -> None:
+        """Has each writer add its share of `steps` more, while the others keep busy."""
+        done = threading.Event()
+
+        def until_done(name: str, work) -> None:
+            for turn in itertools.count():
+                if done.is_set() and turn:
+                    return
+                try:
+                    work()
+                    self.counts[name] += 1
+                except tf.errors.InvalidArgumentError as error:  # Just after a `clear`.
+                    if "nothing to draw" not in error.message:
+                        raise
+
+        others = {"samples": self._sample, "batches": self._next_batch, "saves": self._save}
+        with concurrent.futures.ThreadPoolExecutor(WRITERS + len(others)) as pool:
+            busy = [pool.submit(until_done, *pair) for pair in others.items()]
+            try:
+                list(pool.map(self._write, range(WRITERS), [steps // WRITERS] * WRITERS))
+            finally:
+                done.set()
+            for future in busy:
+                future.result()
+        assert self.buffer.num_adds() == sum(self.written), "An add was lost."
+
+    def _write(self, env: int, steps: int) -> None:
+        goal = self.written[env] + steps
+        while (first := self.written[env]) < goal:
+            count = min(int(self._rngs[env].integers(0, 1500)), goal - first)
+            ids = [self.buffer.add(make_steps(env, first, 1), env=env).numpy()]
+            ids.append(self.buffer.extend(make_steps(env, first + 1, count), env=env).numpy())
+            assert np.all(np.diff(np.concatenate(ids)) > 0), "An id was used twice."
+            self.written[env] += 1 + count
+
+    def _sample(self) -> None:
+        data, info = self.buffer.sample(int(self._rngs[-1].integers(1, 200)))
+        check_windows(data)
+        self.buffer.update_priorities(info.ids, self._rngs[-1].lognormal(0, 3, len(info.ids)))
+
+    def _next_batch(self) -> None:
+        check_windows(next(self._batches)[0])
+
+    def _save(self) -> None:
+        time.sleep(0.2)
+        self.buffer.save(self._directory)
+        self._copy.restore(self._directory)
+        data, info = self._copy.gather_all()
+        numbers, mask = data["number"].numpy(), info.mask.numpy()
+        assert np.all((np.diff(numbers) == WRITERS) | ~mask[:, 1:]), "A save with a step missing."
+        assert np.all(data["wide"].numpy() == numbers.astype(np.int32)[..., None]), "A torn save."
+        self.buffer.clear()
+
+
+def count_traces() -> int:
+    gc.collect()
+    return sum(type(thing).__name__ == "ConcreteFunction" for thing in gc.get_objects())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=lambda text: int(float(text)), default=10**6)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    rounds = max(arguments.steps // 100_000, 4)
+    traces, resident = [], []
+    with tempfile.TemporaryDirectory() as directory:
+        soak = Soak(arguments.seed, directory)
+        for _ in range(rounds):
+            faulthandler.dump_traceback_later(120, exit=True)  # A hang shows every thread.
+            soak.run(arguments.steps // rounds)
+            traces.append(count_traces())
+            resident.append(memory_use.resident())
+    faulthandler.cancel_dump_traceback_later()
+    # The first half warms up: it traces each call, and lets the allocator settle.
+    half = rounds // 2 - 1
+    growth = {
+        "traces": traces[-1] - traces[half],
+        "megabytes": (resident[-1] - resident[half]) >> 20,
+    }
+    print(json.dumps({"steps": sum(soak.written), **soak.counts, "growth": growth}))
+    assert growth["traces"] <= 0, "The number of traces grows."
+    assert growth["megabytes"] < 50, "The memory grows."
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""A seeded run of the soak script, which makes its own checks."""
+
+import json
+import sys
+import unittest
+
+from support import processes
+
+from absl.testing import absltest
+
+
+@unittest.skipUnless(sys.platform == "linux", "reads the memory in use from /proc")
+class SoakTest(absltest.TestCase):
+    def test_a_million_steps_under_load(self):
+        result = json.loads(processes.run("-m", "benchmarks.soak", cwd=processes.ROOT))
+        self.assertGreaterEqual(result["steps"], 10**6)
+        for work in ("samples", "batches", "saves"):
+            self.assertGreater(result[work], 5, work)
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,92 @@
+"""`tf-buffers inspect`: what a saved buffer holds."""
+
+import math
+import pathlib
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers.cli.survey import Spread, Survey, survey
+from tf_buffers.specs import Field
+from tf_buffers.storage.archive import Saved
+
+_SETTINGS = ("num_envs", "max_length", "writer", "sampler")
+
+
+def run(directory: pathlib.Path, plot: pathlib.Path | None) -> None:
+    """Checks the save in `directory`, prints a summary, and draws histograms into `plot`."""
+    with Saved(directory) as saved:
+        saved.verify()
+        found = survey(saved)
+    print(_report(found))
+    if plot is not None:
+        _draw(found.spreads, plot)
+        print(f"\nWrote {plot}")
+
+
+def _report(found: Survey) -> str:
+    description = found.description
+    settings = [f"{name}={description[name]}" for name in _SETTINGS if name in description]
+    if stack := description.get("frame_stack"):
+        settings.append(f"one frame stored of {stack['depth']}")
+    if "shards" in description:
+        settings.append(f"{len(description['shards'])} shards")
+    step_bytes = sum(map(_nbytes, found.fields))
+    sections = [
+        f"{description.get('kind')}({', '.join(settings)})\n"
+        f"Fill:   {found.size:,} of {found.capacity:,} steps ({found.size / found.capacity:.1%})\n"
+        f"Memory: {_bytes(step_bytes * found.size)} of steps, {_bytes(step_bytes * found.capacity)} when full",
+        _table(
+            ["field", "dtype", "shape", "memory"],
+            *(
+                [f.name, f.dtype.name, str(list(f.shape)), _bytes(_nbytes(f) * found.size)]
+                for f in found.fields
+            ),
+        ),
+    ]
+    if spreads := [_spread(name, spread) for name, spread in found.spreads.items() if spread.count]:
+        sections.append(
+            _table(["", "count", "mean", "min", "5%", "median", "95%", "max"], *spreads)
+        )
+    return "\n\n".join(sections)
+
+
+def _spread(name: str, spread: Spread) -> list[str]:
+    quantiles = np.quantile(spread.sample, [0.05, 0.5, 0.95])
+    numbers = [spread.total / spread.count, spread.smallest, *quantiles, spread.largest]
+    return [name, f"{spread.count:,}", *(f"{number:.4g}" for number in numbers)]
+
+
+def _draw(spreads: dict[str, Spread], path: pathlib.Path) -> None:
+    if not spreads:
+        raise ValueError(
+            "There is nothing to plot: the save has no whole episode, priority or rank."
+        )
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4 * len(spreads), 3), layout="constrained")
+    for axes, (name, spread) in zip(
+        figure.subplots(1, len(spreads), squeeze=False)[0], spreads.items(), strict=True
+    ):
+        weights = np.full(len(spread.sample), spread.count / max(len(spread.sample), 1))
+        axes.hist(spread.sample, bins=40, weights=weights)
+        axes.set(xlabel=name, ylabel="count")
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise ValueError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _nbytes(field: Field) -> int:
+    return 0 if field.dtype == tf.string else math.prod(field.shape) * field.dtype.size
+
+
+def _bytes(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.4g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
+
+
+def _table(*rows: Sequence[str]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
