@@ -1,0 +1,86 @@
+"""What is compared with what."""
+
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    """A case of a contender, with its options."""
+
+    label: str
+    contender: str
+    case: str
+    options: dict[str, Any]
+
+
+class Group(NamedTuple):
+    """Entries that take turns. In a comparison, the first is ours."""
+
+    operation: str
+    entries: list[Entry]
+
+
+_LABELS = {
+    "ours": "tf_buffers",
+    "with_cpprb": "cpprb",
+    "with_flashbax": "Flashbax",
+    "with_reverb": "Reverb",
+    "with_tf_agents": "TF-Agents",
+    "with_torchrl": "TorchRL",
+}
+
+
+def _entry(contender: str, case: str, note: str = "", **options: Any) -> Entry:
+    return Entry(_LABELS[contender] + note, contender, case, options)
+
+
+def _against(operation: str, case: str, *peers: str | Entry, **options: Any) -> Group:
+    others = [peer if isinstance(peer, Entry) else _entry(f"with_{peer}", case) for peer in peers]
+    return Group(operation, [_entry("ours", case, **options), *others])
+
+
+def _wrapped(case: str) -> Entry:
+    return _entry("with_tf_agents", case, " in a `tf.function`", wrapped=True)
+
+
+COMPARISONS = [
+    _against("XLA loop: add", "xla_add", "flashbax"),
+    _against("XLA loop: add, tracking episodes", "xla_add", "flashbax", episodes=True),
+    _against("XLA loop: sample", "xla_sample", "flashbax"),
+    _against("XLA loop: prioritized sample and update", "xla_prioritized", "flashbax"),
+    _against("XLA loop: add, then sample 3-step transitions", "xla_nstep", "flashbax"),
+    _against("`tf.function` loop: add", "graph_add", "tf_agents"),
+    _against("`tf.function` loop: sample", "graph_sample", "tf_agents"),
+    _against("`tf.function` loop: 64 Atari stacks", "atari", "cpprb"),
+    _against("Dataset: `next`", "dataset_next", "tf_agents", "reverb"),
+    _against("Python: `StagedObserver` add", "staged_add", _entry("with_cpprb", "python_add")),
+    _against(
+        "Python: add",
+        "python_add",
+        *("tf_agents", _wrapped("python_add"), "reverb", "torchrl", "flashbax", "cpprb"),
+    ),
+    _against("Python: sample", "python_sample", "tf_agents", _wrapped("python_sample"), "flashbax"),
+    _against("Python: sample single steps", "python_sample", "torchrl", "cpprb", windows=False),
+    _against("Python: prioritized sample and update", "python_prioritized", "torchrl", "cpprb"),
+    _against("Python: top-k, 256 into 10^5", "top_k", "torchrl"),
+    _against(
+        "Python: draw 16 MB in rows of 4 kB",
+        "large_draw",
+        Entry("a plain memory copy", "ours", "large_draw", {"copy": True}),
+    ),
+]
+
+
+def _sweep(operation: str, case: str, option: str, powers: range) -> Group:
+    return Group(operation, [Entry(f"10^{p}", "ours", case, {option: 10**p}) for p in powers])
+
+
+SWEEPS = [
+    _sweep("XLA loop: add", "xla_add", "capacity", range(4, 8)),
+    _sweep("XLA loop: sample", "xla_sample", "capacity", range(4, 8)),
+    _sweep("XLA loop: prioritized sample and update", "xla_prioritized", "capacity", range(4, 8)),
+    _sweep("Python: top-k write of 256", "top_k", "capacity", range(4, 8)),
+    _sweep("Trajectories: add for 16 envs, by number held", "trajectory_add", "count", range(3, 6)),
+    _sweep(
+        "Trajectories: 256 portions, by number held", "trajectory_portion", "count", range(3, 6)
+    ),
+]
