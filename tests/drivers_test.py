@@ -8,7 +8,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 from tf_agents import environments, specs, trajectories
 from tf_agents.drivers import dynamic_episode_driver, dynamic_step_driver, py_driver, tf_driver
-from tf_agents.policies import fixed_policy, random_py_policy
+from tf_agents.policies import random_py_policy, tf_policy
 
 import tf_buffers as tfb
 
@@ -38,6 +38,13 @@ class Counter(environments.PyEnvironment):
         return make(np.int32(self._count), self._count)
 
 
+class Parity(tf_policy.TFPolicy):
+    """Acts on what it sees. Otherwise nothing in a graph orders an env's reset and first step."""
+
+    def _action(self, time_step, policy_state, seed=None):
+        return trajectories.PolicyStep(time_step.observation % 2, policy_state)
+
+
 def counters(num_envs):
     """Env i counts from 100 i + 1, in episodes of i + 2 actions."""
     envs = [Counter(100 * index, index + 2) for index in range(num_envs)]
@@ -46,7 +53,7 @@ def counters(num_envs):
 
 def tf_parts(num_envs):
     env = environments.TFPyEnvironment(counters(num_envs))
-    return env, fixed_policy.FixedPolicy(np.int32(1), env.time_step_spec(), env.action_spec())
+    return env, Parity(env.time_step_spec(), env.action_spec())
 
 
 def step_driver(env, policy, observer):
@@ -131,7 +138,7 @@ class DriversTest(modes.TestCase):
         tf.function(driver.run, autograph=False)()
         before, action, after = buffer.gather_all().data
         self.assertAllEqual(before.observation, [[1, 2], [101, 102]])
-        self.assertAllEqual(action.action, [[1, 1], [1, 1]])
+        self.assertAllEqual(action.action, [[1, 0], [1, 0]])
         self.assertAllEqual(after.observation, [[2, 3], [102, 103]])
 
     def test_no_transition_joins_two_runs_of_the_episode_driver(self):
