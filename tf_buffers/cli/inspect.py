@@ -32,15 +32,15 @@ def _report(found: Survey) -> str:
         settings.append(f"one frame stored of {stack['depth']}")
     if "shards" in description:
         settings.append(f"{len(description['shards'])} shards")
-    step_bytes = sum(map(_nbytes, found.fields))
+    size, capacity, step_bytes = found.size, found.capacity, sum(map(_nbytes, found.fields))
     sections = [
         f"{description.get('kind')}({', '.join(settings)})\n"
-        f"Fill:   {found.size:,} of {found.capacity:,} steps ({found.size / found.capacity:.1%})\n"
-        f"Memory: {_bytes(step_bytes * found.size)} of steps, {_bytes(step_bytes * found.capacity)} when full",
+        f"Fill:   {size:,} of {capacity:,} steps ({size / capacity:.1%})\n"
+        f"Memory: {_bytes(step_bytes * size)} of steps, {_bytes(step_bytes * capacity)} when full",
         _table(
             ["field", "dtype", "shape", "memory"],
             *(
-                [f.name, f.dtype.name, str(list(f.shape)), _bytes(_nbytes(f) * found.size)]
+                [f.name, f.dtype.name, str(list(f.shape)), _bytes(_nbytes(f) * size)]
                 for f in found.fields
             ),
         ),
