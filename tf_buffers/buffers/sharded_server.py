@@ -13,6 +13,10 @@ from tf_buffers.samplers.base import Draw
 from tf_buffers.specs import Field
 from tf_buffers.storage.packing import Packing
 
+# In TensorFlow 2.15 a dataset cannot call a function on another task unless it is inlined:
+# the task refuses it as "a different function with the same name". In 2.22 it can.
+_INLINES_DRAWS = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
+
 
 class Census(NamedTuple):
     """What a shard holds. `mass` is the float64 total of its items' shares in a draw."""
@@ -40,6 +44,7 @@ class Server:
         """Is `ReplayState.write`, for packed steps of envs numbered within the shard."""
 
         def write() -> tf.Tensor:
+            # Copies, so that the shapes which `write` sets stay off the caller's tensors.
             tensors = [None if value is None else tf.identity(value) for value in (env, *block)]
             ids = self._state.write(*tensors, timed=timed, packed=True, bare=False)
             return self._global(ids)
@@ -54,12 +59,15 @@ class Server:
             mass = tf.cast(self._state.draws.mass(drawable), tf.float64)
             return Census(self._state.slots.size(), drawable.count, mass)
 
-        return self._fetch(lambda: self._lock.hold(census), outer_rank=0)
+        return self._fetch(lambda: self._lock.hold(census), outer_rank=0, inline=_INLINES_DRAWS)
 
     def fractions(self, count: tf.Tensor) -> tf.Tensor:
         """Returns `[count]` random fractions, from the shard's own random state."""
-        random = self._state.random
-        return self._run(lambda: self._lock.hold(lambda: random.split().fractions([count])))
+
+        def fractions() -> tf.Tensor:
+            return self._state.random.split().fractions([count])
+
+        return self._run(lambda: self._lock.hold(fractions), inline=_INLINES_DRAWS)
 
     def draw(self, count: tf.Tensor) -> Sample:
         """Draws items, with their probabilities within the shard. With none, all are masked."""
@@ -71,7 +79,7 @@ class Server:
             at, valid = state.draws.draw(drawable, count, state.random.split())
             return self._renamed(state.read(Draw(at, masks.both(valid, mass > 0)), mass, None))
 
-        return self._fetch(lambda: self._lock.hold(draw), outer_rank=1)
+        return self._fetch(lambda: self._lock.hold(draw), outer_rank=1, inline=_INLINES_DRAWS)
 
     def gather(self, ids: tf.Tensor) -> Sample:
         """Returns items of this shard, with their probabilities within it."""
@@ -102,7 +110,7 @@ class Server:
     def _renamed(self, sample: Sample) -> Sample:
         return Sample(sample.data, sample.info._replace(ids=self._global(sample.info.ids)))
 
-    def _fetch(self, body: Callable[[], Nest], outer_rank: int) -> Nest:
+    def _fetch(self, body: Callable[[], Nest], outer_rank: int, inline: bool = False) -> Nest:
         """Is `_run`, but packs the result for the trip: each tensor costs a request."""
         traced: list[tuple[Packing, Nest]] = []
 
@@ -113,16 +121,18 @@ class Server:
             traced.append((packing, result))
             return packing.pack(leaves, outer_rank)
 
-        columns = self._run(packed)
+        columns = self._run(packed, inline)
         packing, structure = traced.pop()
         return tf.nest.pack_sequence_as(structure, packing.unpack(columns))
 
-    def _run(self, body: Callable[[], Nest]) -> Nest:
-        """Returns `body()`, run as a single op on the server.
+    def _run(self, body: Callable[[], Nest], inline: bool = False) -> Nest:
+        """Returns `body()`, run on the server, as a single op unless `inline`.
 
         An op starts only once all its inputs have arrived. Were the body inlined, a
-        caller that died while sending could leave the lock held or half a block written.
+        caller that died while sending could leave half a block written.
         """
+        if inline:
+            return self.shard._calls.run(body)
         function = tf.function(body, autograph=False, experimental_attributes={"_noinline": True})
         with tf.device(self.device):
             return function.get_concrete_function()()
