@@ -123,7 +123,7 @@ class RecordVectorEnv(VectorWrapper):
         if self._mode == AutoresetMode.DISABLED:
             self._recorder.write_boundaries()
         elif self._mode == AutoresetMode.SAME_STEP and (ended := terminated | truncated).any():
-            for env in np.flatnonzero(ended):
+            for env in np.flatnonzero(ended).tolist():
                 self._recorder.replace_observation(env, _final_observations(info)[env])
             self._recorder.begin(observations, ended)
         return result

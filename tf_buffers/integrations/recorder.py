@@ -33,7 +33,7 @@ class Recorder:
         self._actions = _Arrays("action", spec.action)
         self._observation: list[np.ndarray] = []
         self._type = np.full(outer, _SPENT, np.int32)
-        self._last_choice: tuple[Nest, Nest] = ((), ())
+        self._last_choice: tuple[Nest, Nest] = ((), ())  # An action and its policy_info.
         self.is_ready = False
 
     def begin(self, observation: Nest, mask: np.ndarray | None = None) -> None:
@@ -55,8 +55,8 @@ class Recorder:
         An env whose episode had ended is taken to reset: its step is the boundary, if
         that is still due, and its new observation a first.
         """
-        choice = self._actions.pack(self._actions.copy(action, self._outer))
-        self._last_choice = (choice, tf.nest.map_structure(_detach, policy_info))
+        stored = self._actions.pack(self._actions.copy(action, self._outer))
+        self._last_choice = (stored, tf.nest.map_structure(_detach, policy_info))
         # After an error the next step would not follow the last one recorded.
         self.is_ready = False
         result = step_env(action)
@@ -67,7 +67,7 @@ class Recorder:
         self._emit(
             self._type != _SPENT,
             self._type,
-            *self._last_choice,
+            self._last_choice,
             next_type,
             reward=np.where(acted, np.reshape(reward, self._outer), 0),
             discount=~(acted & np.asarray(terminated, bool)),
@@ -94,7 +94,7 @@ class Recorder:
         self._emit(
             mask,
             np.full(self._outer, LAST, np.int32),
-            *tf.nest.map_structure(_blank, self._last_choice),
+            tf.nest.map_structure(_blank, self._last_choice),
             np.full(self._outer, FIRST, np.int32),
             reward=np.zeros(self._outer),
             discount=np.ones(self._outer),
@@ -106,8 +106,7 @@ class Recorder:
         self,
         mask: np.ndarray,
         step_type: np.ndarray,
-        action: Nest,
-        policy_info: Nest,
+        choice: tuple[Nest, Nest],
         next_step_type: np.ndarray,
         reward: np.ndarray,
         discount: np.ndarray,
@@ -115,8 +114,7 @@ class Recorder:
         step = Step(
             step_type,
             self._observations.pack(self._observation),
-            action,
-            policy_info,
+            *choice,
             next_step_type,
             np.asarray(reward, np.float32),
             np.asarray(discount, np.float32),
