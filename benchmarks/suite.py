@@ -42,6 +42,8 @@ def _wrapped(case: str) -> Entry:
     return _entry("with_tf_agents", case, " in a `tf.function`", wrapped=True)
 
 
+_CONTIGUOUS = _entry("with_cpprb", "atari", ", made contiguous", contiguous=True)
+
 COMPARISONS = [
     _against("XLA loop: add", "xla_add", "flashbax"),
     _against("XLA loop: add, tracking episodes", "xla_add", "flashbax", episodes=True),
@@ -50,7 +52,8 @@ COMPARISONS = [
     _against("XLA loop: add, then sample 3-step transitions", "xla_nstep", "flashbax"),
     _against("`tf.function` loop: add", "graph_add", "tf_agents"),
     _against("`tf.function` loop: sample", "graph_sample", "tf_agents"),
-    _against("`tf.function` loop: 64 Atari stacks", "atari", "cpprb"),
+    _against("XLA loop: 64 Atari stacks", "atari", "cpprb", _CONTIGUOUS),
+    _against("`tf.function` loop: 64 Atari stacks", "atari", "cpprb", _CONTIGUOUS, xla=False),
     _against("Dataset: `next`", "dataset_next", "tf_agents", "reverb"),
     _against("Python: `StagedObserver` add", "staged_add", _entry("with_cpprb", "python_add")),
     _against(

@@ -54,18 +54,21 @@ def parse(
         return one_env and values.rank(value) == len(field.shape) + timed
 
     def conform(value: Value, field: Field, bare: bool) -> Value:
-        if type(value) is np.ndarray and value.shape == outer[bare:] + field.shape:
-            return value[None] if bare else value
-        value = values.conform(value, field, axes[bare:])
-        return tf.expand_dims(value, 0) if bare else value
+        if not (is_static and value.shape == outer[bare:] + field.shape):
+            value = values.conform(value, field, axes[bare:])
+        if not bare:
+            return value
+        return value[None] if type(value) is np.ndarray else tf.expand_dims(value, 0)
 
     # The majority decides, so that an error names the field that is the odd one.
     bare = one_env and 2 * sum(map(lacks_env_axis, leaves, fields)) > len(leaves)
     if timed:
-        axes.append(("time", None))
-        first = values.conform(leaves[0], fields[0], axes[bare:])
-        axes[-1] = ("time", values.size(first, 1 - bare))
-    outer = tuple(size if isinstance(size, int) else None for _, size in axes)
+        first = leaves[0]
+        if values.rank(first) != len(fields[0].shape) + 2 - bare:
+            first = values.conform(first, fields[0], [*axes[bare:], ("time", None)])
+        axes.append(("time", values.size(first, 1 - bare)))
+    outer = tuple(size for _, size in axes)
+    is_static = all(isinstance(size, int) for size in outer)
 
     leaves = [conform(*pair, bare) for pair in zip(leaves, fields, strict=True)]
     if mask is not None:
@@ -96,7 +99,7 @@ def check_envs(env: tf.Tensor | None, num_envs: int) -> tuple[tf.Tensor | None, 
 
 def _parse_env(env: Any, num_envs: int) -> Value:
     env = values.integers("env", env)
-    known = tf.get_static_value(env) if tf.is_tensor(env) else env
+    known = env if type(env) is np.ndarray else tf.get_static_value(env)
     if known is not None:
         env = np.asarray(known)
     if values.rank(env) == 0:

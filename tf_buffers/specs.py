@@ -134,11 +134,9 @@ class Fields:
             self._specs.append(spec)
             self._fields.append(Field(name or "the step", spec.dtype, spec.shape, path))
             return None
-        branch = _Branch(node, name)
-        branch.children = [
-            self._walk(child(node, key), branch.name_of(key), (*path, key)) for key in branch.keys
-        ]
-        return branch
+        return _Branch(
+            node, name, lambda key, name: self._walk(child(node, key), name, (*path, key))
+        )
 
 
 def child(node: Nest, key: Any) -> Nest:
@@ -149,11 +147,12 @@ def child(node: Nest, key: Any) -> Nest:
 class _Branch:
     """A container in a spec. Each child is another branch, or None for a leaf."""
 
-    def __init__(self, node: Nest, name: str):
+    def __init__(self, node: Nest, name: str, walk: Callable[[Any, str], "_Branch | None"]):
         self.name = name
-        self.children: list[_Branch | None] = []
         self.kind = _kind(node)
         self.keys = _keys(node)
+        self.children = [walk(key, self.name_of(key)) for key in self.keys]
+        self._is_flat = not any(self.children)
         self._key_set = set(self.keys)
         self._make = _maker(node, self.keys)
 
@@ -170,6 +169,9 @@ class _Branch:
         return self._make([next(leaves) if c is None else c.build(leaves) for c in self.children])
 
     def collect(self, value: Nest, leaves: list[Any]) -> None:
+        if self._is_flat:
+            leaves.extend(self._items(value))
+            return
         for branch, item in zip(self.children, self._items(value), strict=True):
             if branch is None:
                 leaves.append(item)
@@ -180,7 +182,7 @@ class _Branch:
         kind = _kind(value)
         if kind == self.kind == "dict":
             if value.keys() == self._key_set:
-                return [value[key] for key in self.keys]
+                return list(map(value.__getitem__, self.keys))
         elif kind == self.kind == "namedtuple":
             if list(value._fields) == self.keys:
                 return value
@@ -219,7 +221,7 @@ def _is_namedtuple(node: Any) -> bool:
 def _kind(node: Any) -> str | None:
     if isinstance(node, tuple):
         return "namedtuple" if hasattr(node, "_fields") else "tuple"
-    if isinstance(node, dict | Mapping):
+    if isinstance(node, (dict, Mapping)):  # A dict first, which is much faster to check.
         return "dict"
     return "list" if isinstance(node, list) else None
 

@@ -17,13 +17,15 @@ Value = Any
 Axes = Sequence[tuple[str, Any]]
 """Leading axes: each a name and a size, which is an int, a tensor or None for any."""
 
+_PLAIN = (np.ndarray, np.generic, int, float, str, bytes)
+
 
 def convert(value: Any, field: Field) -> Value:
     """Returns `value` in the field's dtype. Only a float may be rounded on the way."""
     if type(value) is np.ndarray and value.dtype == field.numpy_dtype and value.dtype.kind != "O":
         return value
     if _holds_tensors(value):
-        return _convert_tensor(tf.convert_to_tensor(value), field)
+        return _convert_tensor(_tensor(value), field)
     if field.dtype == tf.string:
         return _convert_strings(value, field)
     return _convert_numbers(value, field)
@@ -79,8 +81,8 @@ def conform(value: Value, field: Field, axes: Axes) -> Value:
 def integers(name: str, value: Any) -> Value:
     """Returns `value`, which may be of any integer dtype, as int64."""
     if _holds_tensors(value):
-        value = tf.convert_to_tensor(value)
-        if value.dtype.is_integer:
+        value = _tensor(value)
+        if value.dtype.is_integer and value.dtype != tf.int64:
             return tf.cast(value, tf.int64)
     elif np.asarray(value).dtype == bool:
         raise TypeError(f"{name} must be integers, but got bools: {_brief(value)}.")
@@ -98,7 +100,7 @@ def indices(name: str, value: Any) -> Value:
 def reals(name: str, value: Any) -> Value:
     """Returns `value`, which may be of any integer or float dtype, as float32."""
     if _holds_tensors(value):
-        value = tf.convert_to_tensor(value)
+        value = _tensor(value)
         if value.dtype.is_integer:
             value = tf.cast(value, tf.float32)
     elif np.asarray(value).dtype.kind in "iu":
@@ -108,6 +110,8 @@ def reals(name: str, value: Any) -> Value:
 
 def count(name: str, value: Any) -> int | tf.Tensor:
     """Returns a positive size as an int, or as an int32 tensor if it is symbolic."""
+    if type(value) is int and value > 0:
+        return value
     if not isinstance(value, np.ndarray) and not _holds_tensors(value):
         return arguments.whole_number(name, value)
     value = conform(integers(name, value), Field(name, tf.int64), ())
@@ -119,9 +123,15 @@ def count(name: str, value: Any) -> int | tf.Tensor:
 
 
 def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, _PLAIN):  # Asked first, since `tf.is_tensor` is slow to say no.
+        return False
     if isinstance(value, list | tuple):
         return any(map(_holds_tensors, value))
-    return not isinstance(value, np.ndarray | np.generic) and tf.is_tensor(value)
+    return tf.is_tensor(value)
+
+
+def _tensor(value: Any) -> tf.Tensor:
+    return value if isinstance(value, tf.Tensor) else tf.convert_to_tensor(value)
 
 
 def _convert_tensor(tensor: tf.Tensor, field: Field) -> tf.Tensor:

@@ -95,7 +95,7 @@ def top_k(capacity: int = w.TOP_K_CAPACITY) -> Case:
     return w.calls(buffer.extend, 100, w.rising_batches())
 
 
-def atari() -> Case:
+def atari(xla: bool = True) -> Case:
     spec = {
         "step_type": tf.TensorSpec([], tf.int32),
         "observation": tf.TensorSpec(w.ATARI_STACK, tf.uint8),
@@ -103,10 +103,12 @@ def atari() -> Case:
     buffer = tfb.ReplayBuffer(spec, w.ATARI_CAPACITY, frame_stack=tfb.FrameStack(4))
     for stacks in w.atari_episodes():
         buffer.extend({"step_type": w.step_types(np.arange(w.EPISODE)), "observation": stacks})
+
+    def draw(*_: Any) -> Any:
+        return buffer.sample(w.ATARI_BATCH).data
+
     # The loop carries each batch, which makes it be written out whole.
-    return tf_loops.loop(
-        lambda *_: buffer.sample(w.ATARI_BATCH).data, 100, False, buffer.sample(w.ATARI_BATCH).data
-    )
+    return tf_loops.loop(draw, 200, xla, draw())
 
 
 def large_draw(copy: bool = False) -> Case:

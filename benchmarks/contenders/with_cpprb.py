@@ -40,7 +40,7 @@ def python_prioritized() -> Case:
     return w.calls(update, 300, itertools.cycle(w.steps(w.BATCH)["reward"]))
 
 
-def atari() -> Case:
+def atari(contiguous: bool = False) -> Case:
     fields = {
         "step_type": {"dtype": np.int32},
         "observation": {"shape": w.ATARI_STACK, "dtype": np.uint8},
@@ -49,4 +49,6 @@ def atari() -> Case:
     for stacks in w.atari_episodes():
         buffer.add(step_type=w.step_types(np.arange(w.EPISODE)), observation=stacks)
         buffer.on_episode_end()
-    return w.calls(lambda: buffer.sample(w.ATARI_BATCH), 100)
+    # Its stacks come as a strided view, with the frames still apart in memory.
+    finish = np.ascontiguousarray if contiguous else np.asarray
+    return w.calls(lambda: finish(buffer.sample(w.ATARI_BATCH)["observation"]), 200)

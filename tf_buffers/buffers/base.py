@@ -86,7 +86,7 @@ class Savable(tf.Module, abc.ABC):
 def count_input(name: str, value: Any) -> Any:
     """Checks a positive size, and returns it as an int32 input for `Calls.run`."""
     count = values.count(name, value)
-    return np.int32(count) if isinstance(count, int) else count
+    return np.array(count, np.int32) if isinstance(count, int) else count
 
 
 def static(count: tf.Tensor) -> int | tf.Tensor:

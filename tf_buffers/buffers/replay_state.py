@@ -111,20 +111,19 @@ class ReplayState(tf.Module):
 
     def sample(self, batch_size: tf.Tensor, beta: tf.Tensor | None) -> Sample:
         def sample() -> Sample:
-            drawable = self.items.drawable()
-            mass = self.draws.mass(drawable)
-            stream, can_draw = self._stream(mass)
+            drawable, mass, stream, can_draw = self._prepare_draw()
             at, valid = self.draws.draw(drawable, static(batch_size), stream)
             return self.read(Draw(at, masks.both(valid, can_draw)), mass, beta)
 
         return self._lock.hold(sample)
 
     def begin_pass(self) -> tf.Tensor:
-        def begin(drawable: Drawable) -> tf.Tensor:
-            self.draws.begin_pass(drawable, self._stream(self.draws.mass(drawable))[0])
+        def begin() -> tf.Tensor:
+            drawable, _, stream, _ = self._prepare_draw()
+            self.draws.begin_pass(drawable, stream)
             return drawable.count
 
-        return self._with_drawable(begin)
+        return self._lock.hold(begin)
 
     def continue_pass(self, batch_size: tf.Tensor) -> Sample:
         def draw(drawable: Drawable) -> Sample:
@@ -142,7 +141,7 @@ class ReplayState(tf.Module):
 
     def gather_all(self) -> Sample:
         def gather_all() -> Sample:
-            at, mask = self.slots.in_order(self.steps.bounds()[0])
+            at, mask = self.slots.in_order(self.steps.first_readable(self.slots.bounds()[0]))
             # One more step, so that even an empty lane has a first.
             ids = tf.pad(
                 masks.select(mask, self.slots.ids(at), -1), [[0, 0], [0, 1]], constant_values=-1
@@ -212,16 +211,18 @@ class ReplayState(tf.Module):
             probabilities = tf.cast(tf.math.divide_no_nan(shares, mass), tf.float32)
         return masks.select(valid, probabilities, 0)
 
-    def _stream(self, mass: tf.Tensor) -> tuple[Stream, masks.Mask]:
-        """Returns random numbers for a draw, and under XLA whether there can be one."""
+    def _prepare_draw(self) -> tuple[Drawable, tf.Tensor, Stream, masks.Mask]:
+        """Returns what can be drawn, its mass, random numbers, and under XLA if there is any."""
+        oldest, end = self.slots.bounds()
+        drawable = self.items.drawable((oldest, end))
+        mass = self.draws.mass(drawable)
         can_draw = mass > 0
         if modes.in_xla():
             self.counters.add(empty_samples=~can_draw)
-            return self.random.split(can_draw), can_draw
-        with tf.control_dependencies(
-            modes.require(can_draw, self._nothing_to_draw, self.slots.size())
-        ):
-            return self.random.split(), None
+            return drawable, mass, self.random.split(can_draw), can_draw
+        checks = modes.require(can_draw, self._nothing_to_draw, tf.reduce_sum(end - oldest))
+        with tf.control_dependencies(checks):
+            return drawable, mass, self.random.split(), None
 
     def _with_drawable(self, body: Callable[[Drawable], tf.Tensor]) -> tf.Tensor:
         return self._lock.hold(lambda: body(self.items.drawable()))

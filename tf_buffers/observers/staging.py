@@ -36,11 +36,10 @@ class StagedObserver:
         self._buffer = buffer
         self._fields = buffer._plan.fields
         self._num_steps = arguments.whole_number("num_steps", num_steps)
-        outer = (self._num_steps, buffer.num_envs)
-        self._stages = [np.zeros((*outer, *f.shape), f.numpy_dtype) for f in self._fields]
-        for stage in self._stages:
-            if stage.dtype == object:
-                stage.fill(b"")
+        outer = (buffer.num_envs, self._num_steps)
+        # Steps are copied straight into the packed columns that a flush sends.
+        self._columns, leaves = buffer._state.packing.empty_arrays(outer)
+        self._stages = [[leaf[:, time] for leaf in leaves] for time in range(self._num_steps)]
         self._mask = np.ones(outer, bool)
         self._priority = np.full(outer, np.nan, np.float32)  # NaN asks for the default.
         self._has_priority = False
@@ -48,7 +47,7 @@ class StagedObserver:
         self._closed = False
         self._lock = threading.Lock()
         # Steps that are already as the stages want them need no further checks.
-        self._ready = [(np.ndarray, s.dtype, s.shape[1:]) for s in self._stages]
+        self._ready = [(np.ndarray, s.dtype, s.shape) for s in self._stages[0]]
         self._has_frames = buffer._plan.frame_stack is not None
         self._has_strings = any(field.dtype == tf.string for field in self._fields)
 
@@ -69,8 +68,8 @@ class StagedObserver:
             if self._staged == self._num_steps:  # The last flush was interrupted.
                 self._flush()
             if block is None:
-                for stage, leaf in zip(self._stages, leaves, strict=False):
-                    stage[self._staged] = leaf
+                for stage, leaf in zip(self._stages[self._staged], leaves, strict=False):
+                    stage[...] = leaf
             else:
                 self._stage(block)
             self._staged += 1
@@ -115,26 +114,28 @@ class StagedObserver:
         return block
 
     def _stage(self, block: blocks.Block) -> None:
-        place = (self._staged, slice(None) if block.env is None else block.env)
-        for stage, leaf in zip(self._stages, block.leaves, strict=True):
-            stage[place] = leaf
-        self._mask[self._staged] = False
-        self._mask[place] = True if block.mask is None else block.mask
+        envs, time = slice(None) if block.env is None else block.env, self._staged
+        for stage, leaf in zip(self._stages[time], block.leaves, strict=True):
+            stage[envs] = leaf
+        self._mask[:, time] = False
+        self._mask[envs, time] = True if block.mask is None else block.mask
         if block.priority is not None:
-            self._priority[place] = block.priority
+            self._priority[envs, time] = block.priority
             self._has_priority = True
 
     def _flush(self) -> None:
         if not self._staged:
             return
-
-        def block(stage: np.ndarray) -> np.ndarray:
-            return stage[: self._staged].swapaxes(0, 1)
-
-        self._buffer.extend(
-            self._fields.pack(map(block, self._stages)),
-            mask=None if self._mask.all() else block(self._mask),
-            priority=block(self._priority) if self._has_priority else None,
+        staged = np.s_[:, : self._staged]
+        self._buffer._calls.run(
+            self._buffer._state.write,
+            None,
+            None if self._mask.all() else self._mask[staged],
+            self._priority[staged] if self._has_priority else None,
+            *(column[staged] for column in self._columns),
+            timed=True,
+            packed=True,
+            bare=False,
         )
         self._staged, self._has_priority = 0, False
         self._mask.fill(True)

@@ -78,12 +78,11 @@ class _StackedSteps(Steps):
             storable = masks.both(storable, good)
         return leaves, storable if modes.in_xla() else None
 
-    def bounds(self) -> tuple[tf.Tensor, tf.Tensor]:
-        oldest, end = self.slots.bounds()
-        lanes = tf.range(end.shape[0], dtype=tf.int64)
+    def first_readable(self, oldest: tf.Tensor) -> tf.Tensor:
+        lanes = tf.range(oldest.shape[0], dtype=tf.int64)
         # The oldest steps lack earlier frames, up to the first that restarts the stack.
         lacking = self._before_restart(Positions(lanes, oldest).windows(self.lookback), False)
-        return oldest + masks.count(lacking, 1), end
+        return oldest + masks.count(lacking, 1)
 
     def _leaves(
         self, at: Positions, mask: masks.Mask, only: Collection[int] | None

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_buffers import modes
+from tf_buffers.specs import Fields
 from tf_buffers.storage.lock import Lock
 
 # What `tf.function` gives its own calls: an op with no kernel on a device may move.
@@ -103,21 +103,21 @@ class _Trace:
         self._function = function
         self._captured = function.captured_inputs
         self._dtypes = [tensor.dtype for tensor in function.outputs]
-        self._structure = tf.nest.map_structure(lambda _: 0, function.structured_outputs)
+        specs = tf.nest.map_structure(
+            lambda t: tf.TensorSpec([], t.dtype), function.structured_outputs
+        )
+        self._outputs = Fields(specs)
+        self._has_strings = any(tensor.dtype == tf.string for tensor in function.inputs)
 
     def __call__(self, inputs: list[Any]) -> Any:
         # The raw op skips the binding and type checks of a call, which take longer
         # than the work does. It reads NumPy numbers itself, but not NumPy strings.
-        inputs = [
-            tf.constant(v, tf.string) if type(v) is np.ndarray and v.dtype == object else v
-            for v in inputs
-        ]
+        if self._has_strings:
+            inputs = list(map(tf.convert_to_tensor, inputs))
         outputs = tf.raw_ops.StatefulPartitionedCall(
             args=inputs + self._captured,
             Tout=self._dtypes,
             f=self._function,
             config_proto=_CONFIG,
         )
-        if self._structure == 0:
-            return outputs[0]
-        return tf.nest.pack_sequence_as(self._structure, outputs)
+        return self._outputs.pack(outputs)

@@ -22,9 +22,10 @@ class Items(tf.Module):
         self.slots = steps.slots
         self.starts = steps.slots.starts(rule, steps.lookback, user)
 
-    def drawable(self) -> Drawable:
-        """Returns the starts that can be drawn now."""
-        return self.starts.drawable(*self._steps.bounds())
+    def drawable(self, bounds: tuple[tf.Tensor, tf.Tensor] | None = None) -> Drawable:
+        """Returns the starts that can be drawn now. Pass the slots' `bounds` if you have them."""
+        oldest, end = bounds or self.slots.bounds()
+        return self.starts.drawable(self._steps.first_readable(oldest), end)
 
     def changed(self, placed: Placed) -> tf.Tensor:
         """Returns `[n]` rows that include every start which a write gained or lost.

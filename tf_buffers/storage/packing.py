@@ -67,6 +67,17 @@ class Packing:
             packed.append(parts[0] if len(parts) == 1 else np.concatenate(parts, -1))
         return packed
 
+    def empty_arrays(self, outer: Sequence[int]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Returns NumPy columns with these `outer` axes, and each field as a view of them."""
+        columns, views = [], {}
+        for (_, indices, widths), dtype in zip(self.columns, self._numpy_dtypes, strict=True):
+            columns.append(np.full((*outer, sum(widths)), b"" if dtype.kind == "O" else 0, dtype))
+            parts = np.split(columns[-1], np.cumsum(widths)[:-1], -1)
+            for index, part in zip(indices, parts, strict=True):
+                field = self._fields[index]
+                views[index] = part.view(field.numpy_dtype).reshape(*outer, *field.shape)
+        return columns, [views[index] for index in sorted(views)]
+
     def unpack(self, columns: Sequence[tf.Tensor | None]) -> list[tf.Tensor | None]:
         """Undoes `pack`. The fields of a column given as None come back as None."""
         leaves: list[tf.Tensor | None] = [None] * len(self._fields)

@@ -37,9 +37,9 @@ class Steps(tf.Module):
         """Returns the leaves to store, and under XLA which steps can be stored."""
         return leaves, None
 
-    def bounds(self) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each lane's oldest step that can be read, and the end of its steps."""
-        return self.slots.bounds()
+    def first_readable(self, oldest: tf.Tensor) -> tf.Tensor:
+        """Returns each lane's first step that can be read, given its `oldest` held."""
+        return oldest
 
     def read(self, at: Positions, mask: masks.Mask, *names: str) -> Nest:
         """Returns the steps `at`, and padding where `mask` is false.
