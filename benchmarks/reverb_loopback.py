@@ -17,20 +17,36 @@ from reverb import structured_writer
 
 from benchmarks import sharded, workload
 
-_TABLE = "windows"
+TABLE = "windows"
 _IN_FLIGHT = 20  # Reverb advises against letting unconfirmed items pile up.
+
+
+def uniform_table(size: int, signature: object = None) -> reverb.Table:
+    return reverb.Table(
+        TABLE,
+        sampler=reverb.selectors.Uniform(),
+        remover=reverb.selectors.Fifo(),
+        max_size=size,
+        rate_limiter=reverb.rate_limiters.MinSize(1),
+        signature=signature,
+    )
+
+
+def window_writers(port: int, count: int) -> list[reverb.StructuredWriter]:
+    """Returns a writer for each of `count` envs, which takes steps as lists of fields."""
+    pattern = structured_writer.pattern_from_transform(
+        [None] * len(workload.FIELDS), lambda step: [column[-workload.WINDOW :] for column in step]
+    )
+    config = structured_writer.create_config(pattern, TABLE)
+    client = reverb.Client(f"127.0.0.1:{port}")
+    return [client.structured_writer([config]) for _ in range(count)]
 
 
 def _write(port: int, block: int) -> tuple[int, float, float]:
     """Writes blocks for a while. Returns the steps written, and when it began and ended."""
     fields = workload.flat(workload.EPISODE).values()
     steps = itertools.cycle([list(step) for step in zip(*fields, strict=True)])
-    pattern = structured_writer.pattern_from_transform(
-        [None] * len(fields), lambda step: [column[-workload.WINDOW :] for column in step]
-    )
-    config = structured_writer.create_config(pattern, _TABLE)
-    client = reverb.Client(f"127.0.0.1:{port}")
-    writers = [client.structured_writer([config]) for _ in range(sharded.ENVS_PER_ACTOR)]
+    writers = window_writers(port, sharded.ENVS_PER_ACTOR)
 
     def write_block() -> None:
         for count, step in enumerate(itertools.islice(steps, block // len(writers)), 1):
@@ -51,13 +67,7 @@ def _write(port: int, block: int) -> tuple[int, float, float]:
 
 def measure() -> list[dict[str, float]]:
     """Returns a row for each block size."""
-    table = reverb.Table(
-        _TABLE,
-        sampler=reverb.selectors.Uniform(),
-        remover=reverb.selectors.Fifo(),
-        max_size=workload.CAPACITY,
-        rate_limiter=reverb.rate_limiters.MinSize(1),
-    )
+    table = uniform_table(workload.CAPACITY)
     server = reverb.Server([table])
 
     with concurrent.futures.ProcessPoolExecutor(sharded.NUM_ACTORS, sharded.PROCESSES) as clients:
@@ -67,7 +77,7 @@ def measure() -> list[dict[str, float]]:
             steps, starts, ends = zip(*(run.result() for run in runs), strict=True)
             if table.info.current_size < sum(steps):
                 raise RuntimeError("The table did not get every step.")
-            server.localhost_client().reset(_TABLE)
+            server.localhost_client().reset(TABLE)
             return sum(steps) / (max(ends) - min(starts))
 
         rate(min(sharded.BLOCKS))  # Starts the clients.

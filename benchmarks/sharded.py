@@ -17,14 +17,13 @@ import time
 import tensorflow as tf
 
 import tf_buffers as tfb
-from benchmarks.workload import CAPACITY, ENVS, EPISODE, FIELDS, WINDOW
+from benchmarks.contenders.tf_loops import SPEC
+from benchmarks.workload import CAPACITY, ENVS, EPISODE, WINDOW
 
 NUM_ACTORS = 2
 ENVS_PER_ACTOR = ENVS // NUM_ACTORS
 BLOCKS = (8, 64, 512, 4096)
 REPEATS, SECONDS = 3, 1.0
-
-SPEC = {name: tf.TensorSpec(shape, dtype) for name, (shape, dtype) in FIELDS.items()}
 
 # Forking from a process that has only imported TensorFlow saves each task that import.
 PROCESSES = multiprocessing.get_context("forkserver")

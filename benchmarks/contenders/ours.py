@@ -29,7 +29,7 @@ def _full(capacity: int = w.CAPACITY, reader: Any = _WINDOWS, **parts: Any) -> t
 def _sample_and_update(buffer: tfb.ReplayBuffer) -> Any:
     data, info = buffer.sample(w.BATCH)
     buffer.update_priorities(info.ids, data["reward"][:, 0])
-    return data, info.weights
+    return data
 
 
 def xla_add(capacity: int = w.CAPACITY, episodes: bool = False) -> Case:

@@ -76,9 +76,9 @@ def xla_prioritized() -> Case:
 
     def draw(_: Any, state: Any, key: Any) -> tuple[Any, Any]:
         batch = buffer.sample(state, key)
-        weights = (batch.probabilities.min() / batch.probabilities) ** w.BETA
+        # The probabilities go unused, since reading them makes XLA copy the tree at every turn.
         state = buffer.set_priorities(state, batch.indices, batch.experience["reward"][:, 0])
-        return state, (batch.experience, weights)
+        return state, batch.experience
 
     return _summing(draw, 500, state)
 

@@ -127,8 +127,8 @@ class ReplayState(tf.Module):
 
     def continue_pass(self, batch_size: tf.Tensor) -> Sample:
         def draw(drawable: Drawable) -> Sample:
-            drawn = self.draws.continue_pass(drawable, static(batch_size))
-            return self.read(drawn, self.draws.mass(drawable), None)
+            mass = self.draws.mass(drawable)
+            return self.read(self.draws.continue_pass(drawable, static(batch_size)), mass, None)
 
         return self._with_drawable(draw)
 

@@ -85,12 +85,13 @@ class _StackedSteps(Steps):
         return oldest + masks.count(lacking, 1)
 
     def _leaves(
-        self, at: Positions, mask: masks.Mask, only: Collection[int] | None
+        self, at: Positions, mask: masks.Mask, only: Collection[int]
     ) -> list[tf.Tensor | None]:
-        wanted = range(len(self.fields)) if only is None else only
-        plain = [index for index in wanted if index not in self._stacked]
-        stacked = [index for index in wanted if index in self._stacked]
+        plain = [index for index in only if index not in self._stacked]
+        stacked = [index for index in only if index in self._stacked]
         leaves = super()._leaves(at, mask, plain)
+        # A frame that came along with its column is not yet a stack.
+        leaves = [None if index in self._stacked else leaf for index, leaf in enumerate(leaves)]
         if stacked:
             sources, in_stack = self._sources(at)
             mask = masks.both(None if mask is None else mask[..., None], in_stack)

@@ -67,8 +67,8 @@ class NStepReader(Reader):
         num_steps = masks.count(counted, 1)
         factors = masks.select(counted, self.gamma * child(window, "discount")[:, :-1], 1)
 
-        first = steps.read(at, valid)
-        last = steps.read(Positions(at.lane, at.step + num_steps), valid, "observation")
+        first = steps.pick(window, at, 0, valid)
+        last = steps.pick(window, at, num_steps, valid, "observation")
         transition = NStepTransition(
             observation=child(first, "observation"),
             action=child(first, "action"),

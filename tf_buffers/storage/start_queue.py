@@ -67,6 +67,12 @@ class QueuedStarts(NumberedStarts):
         numbered = table.gather(self._numbered, self._slots.rows(deciding))
         return tf.where(deciding.step < end, numbered, tf.gather(self._counts.value(), at.lane))
 
+    def number_range(
+        self, first: tf.Tensor, stop: tf.Tensor, end: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        lanes = tf.range(end.shape[0], dtype=tf.int64)
+        return tuple(tf.unstack(self.number(Positions(lanes, tf.stack([first, stop])), end)))
+
     def step(self, lane: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         return table.gather(self._queue, self._slots.rows(Positions(lane, numbers)))
 

@@ -72,6 +72,13 @@ class NumberedStarts(Starts):
     def step(self, lane: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         """Returns the steps of the starts with these numbers."""
 
+    def number_range(
+        self, first: tf.Tensor, stop: tf.Tensor, end: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the `number` of two steps in each lane."""
+        lanes = tf.range(end.shape[0], dtype=tf.int64)
+        return self.number(Positions(lanes, first), end), self.number(Positions(lanes, stop), end)
+
     def frontier(self, end: tf.Tensor) -> tf.Tensor:
         """Returns each lane's first step that waits for more steps to be stored."""
         return end if self._rule.span == 1 else end - (self._rule.span - 1)
@@ -92,9 +99,9 @@ class EvenStarts(NumberedStarts):
 
 
 class _Ranges:
-    """For each lane, the starts numbered from `_first` up to `_stop`.
+    """For each lane, one range of numbers.
 
-    They are looked up on first use, which must not be inside a graph loop.
+    The ranges are looked up on first use, which must not be inside a graph loop.
     """
 
     def __init__(self, starts: NumberedStarts, oldest: tf.Tensor, end: tf.Tensor):
@@ -103,28 +110,23 @@ class _Ranges:
         self._end = end
 
     @functools.cached_property
-    def _first(self) -> tf.Tensor:
-        return self._numbers(self._oldest)
-
-    @functools.cached_property
-    def _stop(self) -> tf.Tensor:
-        return self._numbers(tf.maximum(self._starts.frontier(self._end), self._oldest))
+    def _range(self) -> tuple[tf.Tensor, tf.Tensor]:
+        frontier = tf.maximum(self._starts.frontier(self._end), self._oldest)
+        return self._starts.number_range(self._oldest, frontier, self._end)
 
     @functools.cached_property
     def _counts(self) -> tf.Tensor:
-        return self._stop - self._first
+        first, stop = self._range
+        return stop - first
 
     @functools.cached_property
     def count(self) -> tf.Tensor:
         return tf.reduce_sum(self._counts)
 
-    def _numbers(self, steps: tf.Tensor) -> tf.Tensor:
-        lanes = tf.range(self._end.shape[0], dtype=tf.int64)
-        return self._starts.number(Positions(lanes, steps), self._end)
-
     def nth(self, indices: tf.Tensor) -> Positions:
+        first, stop = self._range
         if self._end.shape[0] == 1:
-            lane, numbers = tf.zeros_like(indices), indices + self._first
+            lane, numbers = tf.zeros_like(indices), indices + first
         else:
             totals = tf.cumsum(self._counts)
             # Without the last total, even an empty buffer gives a valid lane.
@@ -134,14 +136,15 @@ class _Ranges:
                 out_type=tf.int64,
             )
             lane = tf.squeeze(found, 0)
-            numbers = indices + tf.gather(self._stop - totals, lane)
+            numbers = indices + tf.gather(stop - totals, lane)
         return Positions(lane, self._starts.step(lane, numbers))
 
     def contains(self, at: Positions) -> tf.Tensor:
+        first, stop = self._range
         numbers = self._starts.number(at, tf.gather(self._end, at.lane))
         return (
-            (numbers >= tf.gather(self._first, at.lane))
-            & (numbers < tf.gather(self._stop, at.lane))
+            (numbers >= tf.gather(first, at.lane))
+            & (numbers < tf.gather(stop, at.lane))
             & tf.equal(self._starts.step(at.lane, numbers), at.step)
         )
 

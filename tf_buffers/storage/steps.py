@@ -46,10 +46,30 @@ class Steps(tf.Module):
 
         If `names` are given, fields under other names may be None.
         """
-        only = [i for name in names for i in self.fields.under(name)] if names else None
-        return self.fields.pack(self._leaves(at, mask, only))
+        return self.fields.pack(self._leaves(at, mask, self._indices(names)))
+
+    def pick(
+        self, window: Nest, at: Positions, offsets: int | tf.Tensor, mask: masks.Mask, *names: str
+    ) -> Nest:
+        """Is `read` of the steps `offsets` after `at`, whose windows were read already.
+
+        Fields that came with a window, by sharing a column, are taken from it.
+        """
+        known, wanted = self.fields.flatten(window), self._indices(names)
+        missing = [index for index in wanted if known[index] is None]
+        leaves = self._leaves(Positions(at.lane, at.step + offsets), mask, missing)
+        for index in set(wanted) - set(missing):
+            leaves[index] = tf.gather(
+                known[index], offsets, axis=1, batch_dims=int(tf.is_tensor(offsets))
+            )
+        return self.fields.pack(leaves)
+
+    def _indices(self, names: Sequence[str]) -> Sequence[int]:
+        if not names:
+            return range(len(self.fields))
+        return [index for name in names for index in self.fields.under(name)]
 
     def _leaves(
-        self, at: Positions, mask: masks.Mask, only: Collection[int] | None
+        self, at: Positions, mask: masks.Mask, only: Collection[int]
     ) -> list[tf.Tensor | None]:
         return self.table.read(self.slots.rows(at), mask, only)

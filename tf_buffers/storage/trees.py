@@ -10,6 +10,8 @@ from tf_buffers import modes
 from tf_buffers.ops import masks
 from tf_buffers.storage import memory, table
 
+_FAN_OUT = 16
+
 
 class _Tree(tf.Module, abc.ABC):
     """Leaves, and above them levels in which a value summarises a block of the last.
@@ -19,24 +21,22 @@ class _Tree(tf.Module, abc.ABC):
     rounding errors never add up.
     """
 
-    def __init__(self, name: str, size: int, fan_out: int, dtype: tf.DType, neutral: Any):
+    def __init__(self, name: str, size: int, dtype: tf.DType, neutral: Any):
         super().__init__(name=name)
-        self.size = size
-        self._fan_out = fan_out
         self._neutral = neutral
         widths = [size]
-        while widths[-1] > fan_out:
-            widths.append(-(-widths[-1] // fan_out))
-        blocks = [-(-width // fan_out) for width in widths]
+        while widths[-1] > _FAN_OUT:
+            widths.append(-(-widths[-1] // _FAN_OUT))
+        blocks = [-(-width // _FAN_OUT) for width in widths]
         self._widths = tuple(widths)
         self._offsets = tuple(sum(blocks[:level]) for level in range(len(blocks)))
-        self._blocks = memory.variable("blocks", [sum(blocks), fan_out], dtype, neutral)
+        self._blocks = memory.variable("blocks", [sum(blocks), _FAN_OUT], dtype, neutral)
 
     def get(self, leaves: tf.Tensor) -> tf.Tensor:
         """Returns the values of `[n]` leaves."""
         # In two steps, because `ResourceGatherNd` does not compile.
-        blocks = table.gather(self._blocks, leaves // self._fan_out)
-        return tf.gather(blocks, leaves % self._fan_out, batch_dims=1)
+        blocks = table.gather(self._blocks, leaves // _FAN_OUT)
+        return tf.gather(blocks, leaves % _FAN_OUT, batch_dims=1)
 
     def set(self, leaves: tf.Tensor, values: tf.Tensor) -> None:
         """Sets `[n]` leaves. One that is named twice must get the same value twice."""
@@ -46,8 +46,8 @@ class _Tree(tf.Module, abc.ABC):
             tf.raw_ops.ResourceScatterNdUpdate(
                 ref=self._blocks.handle, indices=self._address(offset, nodes), updates=values
             )
-            parents = nodes // self._fan_out
-            children = table.gather(self._blocks, offset + parents)
+            parents = nodes // _FAN_OUT
+            children = self._blocks.sparse_read(offset + parents)  # The loop orders this read.
             return level + 1, parents, self._summarise(children)
 
         _repeat(len(self._offsets), climb, leaves, values)
@@ -65,13 +65,13 @@ class _Tree(tf.Module, abc.ABC):
         levels = []
         neutral = tf.constant(self._neutral, values.dtype)
         for width in self._widths:
-            padded = tf.pad(values, [[0, -width % self._fan_out]], constant_values=neutral)
-            levels.append(tf.reshape(padded, [-1, self._fan_out]))
+            padded = tf.pad(values, [[0, -width % _FAN_OUT]], constant_values=neutral)
+            levels.append(tf.reshape(padded, [-1, _FAN_OUT]))
             values = self._summarise(levels[-1])
         return tf.concat(levels, 0)
 
     def _address(self, offset: int | tf.Tensor, nodes: tf.Tensor) -> tf.Tensor:
-        return tf.stack([offset + nodes // self._fan_out, nodes % self._fan_out], -1)
+        return tf.stack([offset + nodes // _FAN_OUT, nodes % _FAN_OUT], -1)
 
     @abc.abstractmethod
     def _summarise(self, blocks: tf.Tensor) -> tf.Tensor:
@@ -82,7 +82,7 @@ class SumTree(_Tree):
     """Finds where a running total over the leaves, none negative, passes a target."""
 
     def __init__(self, size: int, dtype: tf.DType):
-        super().__init__("sum_tree", size, 8, dtype, 0)
+        super().__init__("sum_tree", size, dtype, 0)
 
     def total(self) -> tf.Tensor:
         """Returns the sum of all leaves."""
@@ -94,18 +94,18 @@ class SumTree(_Tree):
         A leaf of zero is never found while the total is positive, whatever the
         rounding: each level takes the last positive child that begins by the target.
         """
-        places = tf.range(self._fan_out, dtype=tf.int64)
 
         def descend(depth: tf.Tensor, nodes: tf.Tensor, targets: tf.Tensor) -> tuple:
-            children = table.gather(self._blocks, _pick(self._offsets[::-1], depth) + nodes)
-            begins = tf.cumsum(children, axis=1, exclusive=True)
-            reached = (children > 0) & (begins <= targets[:, None])
-            place = tf.reduce_max(masks.select(reached, places, 0), 1)
-            passed = tf.reduce_max(masks.select(reached, begins, 0), 1)
-            return depth + 1, nodes * self._fan_out + place, targets - passed
+            children = self._blocks.sparse_read(_pick(self._offsets[::-1], depth) + nodes)
+            place, passed = _last_reached(children, targets)
+            return depth + 1, nodes * _FAN_OUT + place, targets - passed
 
-        roots = tf.zeros_like(targets, tf.int64)
-        return _repeat(len(self._offsets), descend, roots, targets)
+        leaves, offsets = _repeat(
+            len(self._offsets), descend, tf.zeros_like(targets, tf.int64), targets
+        )
+        if modes.in_xla():
+            self.get(leaves[:2])  # Orders the loop's reads before later writes: see `table.gather`.
+        return leaves, offsets
 
     def _summarise(self, blocks: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(blocks, 1)
@@ -115,7 +115,7 @@ class MaxTree(_Tree):
     """Finds the k largest int64 leaves, looking at about k blocks on each level."""
 
     def __init__(self, size: int):
-        super().__init__("max_tree", size, 16, tf.int64, tf.int64.min)
+        super().__init__("max_tree", size, tf.int64, tf.int64.min)
 
     def largest(self, k: int | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the `k` largest values in falling order, and their leaves.
@@ -127,18 +127,35 @@ class MaxTree(_Tree):
         values = tf.constant([tf.int64.max], tf.int64)
         for offset, width in zip(self._offsets[::-1], self._widths[::-1], strict=True):
             # A node that only pads its level has no children, and must not get any.
-            blocks = offset + tf.minimum(nodes, (width - 1) // self._fan_out)
+            blocks = offset + tf.minimum(nodes, (width - 1) // _FAN_OUT)
             children = tf.minimum(table.gather(self._blocks, blocks), values[:, None])
             children = tf.reshape(children, [-1])
             keep = min(k, width) if isinstance(k, int) else tf.minimum(k, width)
             values, chosen = tf.math.top_k(children, keep)
             chosen = tf.cast(chosen, tf.int64)
-            parents = tf.gather(nodes, chosen // self._fan_out)
-            nodes = parents * self._fan_out + chosen % self._fan_out
+            parents = tf.gather(nodes, chosen // _FAN_OUT)
+            nodes = parents * _FAN_OUT + chosen % _FAN_OUT
         return values, nodes
 
     def _summarise(self, blocks: tf.Tensor) -> tf.Tensor:
         return tf.reduce_max(blocks, 1)
+
+
+def _last_reached(children: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns each row's last positive child that begins by its target, and where it begins."""
+    if not modes.in_xla():
+        begins = tf.cumsum(children, axis=1, exclusive=True)
+        reached = (children > 0) & (begins <= targets[:, None])
+        places = masks.select(reached, tf.range(_FAN_OUT, dtype=tf.int64), 0)
+        return tf.reduce_max(places, 1), tf.reduce_max(masks.select(reached, begins, 0), 1)
+    # XLA's cumsum is quadratic, but it fuses this into one pass.
+    place = tf.zeros_like(targets, tf.int64)
+    passed = begins = tf.zeros_like(targets)
+    for index, child in enumerate(tf.unstack(children, axis=1)):
+        reached = (child > 0) & (begins <= targets)
+        place, passed = masks.select(~reached, place, index), tf.where(reached, begins, passed)
+        begins += child
+    return place, passed
 
 
 def _repeat(times: int, step: Callable[..., tuple], *state: tf.Tensor) -> tuple:
