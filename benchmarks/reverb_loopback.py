@@ -32,7 +32,7 @@ def uniform_table(size: int, signature: object = None) -> reverb.Table:
     )
 
 
-def window_writers(port: int, count: int) -> list[reverb.StructuredWriter]:
+def window_writers(port: int, count: int) -> list[structured_writer.StructuredWriter]:
     """Returns a writer for each of `count` envs, which takes steps as lists of fields."""
     pattern = structured_writer.pattern_from_transform(
         [None] * len(workload.FIELDS), lambda step: [column[-workload.WINDOW :] for column in step]

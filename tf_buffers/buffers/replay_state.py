@@ -220,7 +220,7 @@ class ReplayState(tf.Module):
         if modes.in_xla():
             self.counters.add(empty_samples=~can_draw)
             return drawable, mass, self.random.split(can_draw), can_draw
-        checks = modes.require(can_draw, self._nothing_to_draw, tf.reduce_sum(end - oldest))
+        checks = modes.require(can_draw, self._nothing_to_draw, end - oldest)
         with tf.control_dependencies(checks):
             return drawable, mass, self.random.split(), None
 

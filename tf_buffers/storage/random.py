@@ -27,42 +27,46 @@ class Random(tf.Module):
             entropy = None if global_seed is None else [global_seed, op_seed]
         else:
             entropy = [arguments.whole_number("seed", seed, -(2**63)) % 2**64]
-        key = np.random.SeedSequence(entropy).generate_state(1, np.uint64).view(np.int64)
-        self._state = memory.variable("state", [3], tf.int64, [key[0], 0, 0])
+        key = np.random.SeedSequence(entropy).generate_state(1, np.uint64)
+        self._key = memory.variable("key", [1], tf.uint64, key)
+        self._counter = memory.variable("counter", [2], tf.uint64)
 
     def split(self, used: masks.Mask = None) -> "Stream":
         """Returns the next stream, and moves on to another if it is `used`."""
-        state = self._state.value()
-        step = masks.select(used, tf.constant([0, 0, 1], tf.int64), 0)
-        self._state.assign_add(step, read_value=False)
-        return Stream(state)
+        stream = Stream(self._key.value(), self._counter.value())
+        # A stream counts through the low word.
+        step = masks.select(used, tf.constant([0, 1], tf.uint64), 0)
+        self._counter.assign_add(step, read_value=False)
+        return stream
 
     def export(self) -> dict[str, tf.Tensor]:
         """Returns the arrays for a save."""
-        return {"random": self._state.value()}
+        return {"random": tf.concat([self._key, self._counter], 0)}
 
     def check(self, saved: Saved) -> np.ndarray:
         """Returns the state in a save."""
-        return saved.read("random", np.int64, [3])
+        return saved.read("random", np.uint64, [3])
 
     def restore(self, saved: Saved) -> None:
         """Takes on the state in a save."""
-        self._state.assign(self.check(saved))
+        state = self.check(saved)
+        self._key.assign(state[:1])
+        self._counter.assign(state[1:])
 
 
 class Stream:
     """Random numbers for one draw. Asking twice gives the same bits twice."""
 
-    def __init__(self, state: tf.Tensor):
-        self._state = state
+    def __init__(self, key: tf.Tensor, counter: tf.Tensor):
+        self._key = key
+        self._counter = counter
 
     def integers(self, shape: Sequence[int | tf.Tensor], bound: tf.Tensor) -> tf.Tensor:
         """Returns int64 values from 0 up to, but without, `bound`, which is positive."""
-        key, counter = tf.split(tf.bitcast(self._state, tf.uint64), [1, 2])
         return tf.raw_ops.StatelessRandomUniformIntV2(
             shape=shape,
-            key=key,
-            counter=counter,
+            key=self._key,
+            counter=self._counter,
             alg=_PHILOX,
             minval=tf.constant(0, tf.int64),
             maxval=tf.convert_to_tensor(bound, tf.int64),
@@ -94,5 +98,7 @@ class Stream:
 
     def fork(self, number: int | tf.Tensor) -> "Stream":
         """Returns another stream for each `number` from 1 to 2^24; 0 gives this one."""
-        offset = tf.cast(number, tf.int64) * tf.constant([0, 2**39, 0], tf.int64)
-        return Stream(self._state + offset)
+        offset = tf.cast(number, tf.int64) * tf.constant([2**39, 0], tf.int64)
+        return Stream(
+            self._key, tf.bitcast(tf.bitcast(self._counter, tf.int64) + offset, tf.uint64)
+        )

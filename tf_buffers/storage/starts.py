@@ -124,19 +124,18 @@ class _Ranges:
         return tf.reduce_sum(self._counts)
 
     def nth(self, indices: tf.Tensor) -> Positions:
-        first, stop = self._range
+        first, _ = self._range
         if self._end.shape[0] == 1:
             lane, numbers = tf.zeros_like(indices), indices + first
         else:
-            totals = tf.cumsum(self._counts)
-            # Without the last total, even an empty buffer gives a valid lane.
-            found = tf.raw_ops.UpperBound(
-                sorted_inputs=totals[None, :-1],
+            begins = tf.cumsum(self._counts, exclusive=True)
+            passed = tf.raw_ops.UpperBound(
+                sorted_inputs=tf.expand_dims(begins, 0),
                 values=tf.expand_dims(indices, 0),
                 out_type=tf.int64,
             )
-            lane = tf.squeeze(found, 0)
-            numbers = indices + tf.gather(stop - totals, lane)
+            lane = tf.squeeze(passed, 0) - 1
+            numbers = indices + tf.gather(first - begins, lane)
         return Positions(lane, self._starts.step(lane, numbers))
 
     def contains(self, at: Positions) -> tf.Tensor:

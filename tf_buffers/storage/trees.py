@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_buffers import modes
@@ -91,21 +92,20 @@ class SumTree(_Tree):
     def find(self, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the leaf that each of `[n]` targets falls in, and how far into it.
 
-        A leaf of zero is never found while the total is positive, whatever the
-        rounding: each level takes the last positive child that begins by the target.
+        A leaf of zero is never found while the total is positive, whatever the rounding.
         """
+        choose = _choose_by_scan if modes.in_xla() else _choose_by_search
 
-        def descend(depth: tf.Tensor, nodes: tf.Tensor, targets: tf.Tensor) -> tuple:
+        def descend(depth: tf.Tensor, nodes: tf.Tensor, left: tf.Tensor) -> tuple:
             children = self._blocks.sparse_read(_pick(self._offsets[::-1], depth) + nodes)
-            place, passed = _last_reached(children, targets)
-            return depth + 1, nodes * _FAN_OUT + place, targets - passed
+            places, left = choose(tf.cast(children, tf.float64), left)
+            return depth + 1, nodes * _FAN_OUT + places, left
 
-        leaves, offsets = _repeat(
-            len(self._offsets), descend, tf.zeros_like(targets, tf.int64), targets
-        )
+        roots = tf.zeros_like(targets, tf.int64)
+        leaves, left = _repeat(len(self._offsets), descend, roots, tf.cast(targets, tf.float64))
         if modes.in_xla():
             self.get(leaves[:2])  # Orders the loop's reads before later writes: see `table.gather`.
-        return leaves, offsets
+        return leaves, tf.cast(left, targets.dtype)
 
     def _summarise(self, blocks: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(blocks, 1)
@@ -141,21 +141,27 @@ class MaxTree(_Tree):
         return tf.reduce_max(blocks, 1)
 
 
-def _last_reached(children: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns each row's last positive child that begins by its target, and where it begins."""
-    if not modes.in_xla():
-        begins = tf.cumsum(children, axis=1, exclusive=True)
-        reached = (children > 0) & (begins <= targets[:, None])
-        places = masks.select(reached, tf.range(_FAN_OUT, dtype=tf.int64), 0)
-        return tf.reduce_max(places, 1), tf.reduce_max(masks.select(reached, begins, 0), 1)
-    # XLA's cumsum is quadratic, but it fuses this into one pass.
-    place = tf.zeros_like(targets, tf.int64)
+def _choose_by_search(children: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the child of each row that its target falls in, and how far into it."""
+    # The product is a cumsum, and several times as fast as that op.
+    ends = children @ np.triu(np.ones([_FAN_OUT] * 2))
+    # Rounding must not carry a target past the last child.
+    targets = tf.minimum(tf.expand_dims(targets, 1), ends[:, -1:] * np.nextafter(1.0, 0))
+    found = tf.raw_ops.UpperBound(sorted_inputs=ends, values=targets, out_type=tf.int64)
+    places = found % _FAN_OUT  # A row of zeros gives its first child.
+    left = targets - tf.gather(ends - children, places, batch_dims=1)
+    return tf.squeeze(places, 1), tf.squeeze(tf.maximum(left, 0), 1)
+
+
+def _choose_by_scan(children: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Is `_choose_by_search` in many small ops, which XLA fuses into one pass."""
+    places = tf.zeros_like(targets, tf.int64)
     passed = begins = tf.zeros_like(targets)
     for index, child in enumerate(tf.unstack(children, axis=1)):
         reached = (child > 0) & (begins <= targets)
-        place, passed = masks.select(~reached, place, index), tf.where(reached, begins, passed)
+        places, passed = masks.select(~reached, places, index), tf.where(reached, begins, passed)
         begins += child
-    return place, passed
+    return places, targets - passed
 
 
 def _repeat(times: int, step: Callable[..., tuple], *state: tf.Tensor) -> tuple:
