@@ -1,0 +1,108 @@
+"""What was stored with a released version still opens whole.
+
+Each folder in `data/` was written once, from the registry's stream, and must never be rewritten.
+For a new kind of buffer or a new version, add a folder with `python formats_test.py --write`.
+"""
+
+import pathlib
+import sys
+
+from support import modes, registry, steps
+from support.cluster import Cluster
+
+import tensorflow as tf
+from absl.testing import parameterized
+
+import tf_buffers as tfb
+
+_DATA = pathlib.Path(__file__).parent / "data" / "v1"
+
+# The actions held, in each buffer's own order. Those not listed hold the last eight of nine.
+_HELD = {
+    "TrajectoryReplayBuffer": [[1, 2, 3, 0], [4, 5, 6, 7]],
+    "CircularBuffer": [9, 2, 3, 4, 5, 6, 7, 8],
+    "MaxValueWriter": [[9, 8, 7, 6, 5, 4, 3, 2]],
+    "FrameStack": [[3, 4, 5, 6, 7, 8, 9]],
+    "ShardedReplayBuffer": [[6, 7, 8, 9], [6, 7, 8, 9]],
+}
+
+
+def _sharded(coordinator):
+    def add(buffer, step):
+        for actor in range(2):
+            buffer.add(step, actor=actor, priority=step.reward + actor)
+
+    arguments = {"capacity": 8, "num_actors": 2, "sampler": tfb.PrioritizedSampler(), "seed": 0}
+    return registry.Entry(
+        tfb.ShardedReplayBuffer,
+        {**arguments, "strategy": coordinator.strategy},
+        lambda make: make(registry.SPEC),
+        add,
+    )
+
+
+def _stored(entry):
+    buffer = entry.fill(entry.make())
+    entry.draw(buffer)  # Moves the random state, and begins an epoch.
+    if entry.cls.__name__ == "PrioritizedSampler":
+        buffer.update_priorities([3, 4], [9, 0.25])
+    return buffer
+
+
+def _write(entry):
+    folder = _DATA / entry.cls.__name__
+    if not folder.exists():
+        buffer = _stored(entry)
+        buffer.save(folder)
+        tf.train.Checkpoint(buffer=buffer).write(str(folder / "checkpoint"))
+
+
+def _open(entry):
+    """Returns what a buffer holds and then does: one built now, the save and the checkpoint."""
+    folder = _DATA / entry.cls.__name__
+    built, from_save, from_checkpoint = _stored(entry), entry.make(), entry.make()
+    from_save.restore(folder)
+    status = tf.train.Checkpoint(buffer=from_checkpoint).read(str(folder / "checkpoint"))
+    results = []
+    for buffer in (built, from_save, from_checkpoint):
+        held, drawn = entry.actions(buffer), entry.draw(buffer)
+        entry.add(buffer, steps.at(registry.STREAM, 2))
+        results.append(modes.to_numpy((held, drawn, entry.actions(buffer), entry.draw(buffer))))
+    status.assert_consumed()
+    return results
+
+
+def _on_cluster(function):
+    """Returns `function` of the sharded buffer's entry."""
+    cluster = Cluster()
+    try:
+        return cluster.run(_with_sharded, function)
+    finally:
+        cluster.close()
+
+
+def _with_sharded(coordinator, function):
+    return function(_sharded(coordinator))
+
+
+class FormatsTest(modes.TestCase):
+    def assert_whole(self, name, results):
+        built, *opened = results
+        for result in opened:
+            self.assertAllEqual(result[0], _HELD.get(name, [list(range(2, 10))]))
+            self.assertAllClose(result, built)
+
+    @parameterized.named_parameters(registry.NAMED)
+    def test_the_save_and_the_checkpoint_open_whole(self, entry):
+        self.assert_whole(entry.cls.__name__, _open(entry))
+
+    def test_those_of_a_cluster_open_whole(self):
+        self.assert_whole("ShardedReplayBuffer", _on_cluster(_open))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["--write"]:
+        tf.test.main()
+    for entry in registry.ENTRIES:
+        _write(entry)
+    _on_cluster(_write)
