@@ -210,8 +210,10 @@ class SpecTest(modes.TestCase):
             RecordVectorEnv(Nested(), print)
         with self.assertRaisesRegex(TypeError, "like buffer.add"):
             RecordEnv(Nested(), _transition_buffer(Nested()))
+        silent = gymnasium.vector.VectorEnv()
+        silent.metadata = {}  # The class's own dict is shared, and other envs write to it.
         with self.assertRaisesRegex(ValueError, "does not say how it resets"):
-            RecordVectorEnv(gymnasium.vector.VectorEnv(), print)
+            RecordVectorEnv(silent, print)
 
 
 class MissingPackageTest(modes.TestCase):
