@@ -41,6 +41,7 @@ py_library(
     srcs = glob(["tf_buffers/ops/*.py"]),
     deps = [
         ":gin",
+        ":numpy",
         ":specs",
         ":tensorflow",
     ],

@@ -49,6 +49,15 @@ class FrameStackTest(modes.TestCase):
         )
         self.assertEqual(set(buffer.sample(100).data.action), {4, 5})
 
+    @modes.each()
+    def test_four_frames_of_bytes_come_back_interleaved(self, mode):
+        frames = np.random.default_rng(0).permutation(256).astype(np.uint8).reshape(8, 4, 8)
+        stacks = np.moveaxis(frames[np.maximum(np.arange(8)[:, None] + [-3, -2, -1, 0], 0)], 1, -1)
+        spec = steps.SPEC._replace(observation=tf.TensorSpec([4, 8, 4], tf.uint8))
+        buffer = mode.build(tfb.ReplayBuffer, spec, 8, frame_stack=tfb.FrameStack(4))
+        ids = buffer.extend(steps.make(range(8), [0] + [1] * 7)._replace(observation=stacks))
+        self.assertAllEqual(buffer.gather(ids).data.observation, stacks)
+
     @modes.each(*modes.RAISING)
     def test_a_first_stack_that_contradicts_the_padding_is_refused(self, mode):
         buffer = self._buffer(mode)

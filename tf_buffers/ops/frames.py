@@ -1,6 +1,9 @@
 """Operations on stacks of frames."""
 
+import numpy as np
 import tensorflow as tf
+
+from tf_buffers import modes
 
 
 def begin_with(padding: str, stacks: tf.Tensor, axis: int, begins: tf.Tensor) -> tf.Tensor:
@@ -29,9 +32,22 @@ def move_axis(tensor: tf.Tensor, source: int, target: int) -> tf.Tensor:
     """Returns `tensor` with its axis `source` moved to `target`, which is not before it."""
     if source == target:
         return tensor
+    is_word = tensor.dtype == tf.uint8 and tensor.shape[source] == 4
+    if is_word and target == tensor.shape.rank - 1 and modes.in_xla():
+        return _interleave(tf.unstack(tensor, axis=source))
     order = [axis for axis in range(tensor.shape.rank) if axis != source]
     order.insert(target, source)
     return tf.transpose(tensor, order)
+
+
+def _interleave(planes: list[tf.Tensor]) -> tf.Tensor:
+    """Is `tf.stack(planes, -1)` for four uint8 planes, at twice XLA's speed.
+
+    XLA transposes byte by byte, but does arithmetic on many words at once.
+    """
+    places = np.eye(4, dtype=np.uint8).view(np.uint32).ravel()  # In the machine's byte order.
+    terms = [tf.cast(plane, tf.uint32) * place for plane, place in zip(planes, places, strict=True)]
+    return tf.bitcast(sum(terms[1:], terms[0]), tf.uint8)
 
 
 def _equal(stacks: tf.Tensor, frame: tf.Tensor) -> tf.Tensor:
