@@ -45,8 +45,8 @@ class LengthIndex(tf.Module):
 
     def clear(self) -> None:
         """Removes every trajectory."""
-        for variable in (self._lengths, self._histogram):
-            table.assign(variable, tf.zeros(variable.shape, variable.dtype))
+        table.fill(self._lengths, 0)
+        table.assign(self._histogram, tf.zeros([self._max_length], tf.int64))
         self._tree.reset()
 
     def lengths(self) -> tf.Tensor:

@@ -94,7 +94,10 @@ class Ranked(Slots):
 
     def _rewind_clock(self) -> None:
         """Numbers the arrivals from 0 again, in the same order, before they overflow."""
-        rows = tf.range(self.capacity, dtype=tf.int64)
+        # Given a constant, TensorFlow works out the rows' indices in advance and keeps them,
+        # at 60 bytes each. XLA needs a constant.
+        limit = self.capacity if modes.in_xla() else tf.maximum(self._size, self.capacity)
+        rows = tf.range(limit, dtype=tf.int64)
         keys, held = self._keys.get(rows), rows < self._size
         arrivals = keys % ranking.ARRIVALS
         _, order = ranking.smallest(masks.select(held, arrivals, _REFUSED), self.capacity)
@@ -176,7 +179,7 @@ class Ranked(Slots):
         table.assign(self._adds, saved.read("adds"))
         table.assign(self._clock, saved.read("next_arrival"))
         # A row that is free now may have been used before a `clear`.
-        table.assign(self._generations, tf.fill([self.capacity], saved.read("last_generation")))
+        table.fill(self._generations, saved.read("last_generation"))
 
     def restore_steps(self, at: Positions, saved: Saved, part: slice) -> None:
         ranks, arrivals = saved.rows("ranks", part), saved.rows("arrivals", part)

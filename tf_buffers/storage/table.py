@@ -1,6 +1,7 @@
 """Rows of steps in variables."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +12,8 @@ from tf_buffers.ops import masks
 from tf_buffers.specs import Field
 from tf_buffers.storage import memory
 from tf_buffers.storage.packing import Packing
+
+_FILL_ELEMENTS = 2**18
 
 
 class Table(tf.Module):
@@ -90,6 +93,30 @@ def scatter(variable: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> Non
 def assign(variable: tf.Variable, value: tf.Tensor) -> None:
     """Sets all of `variable`, without reading it back."""
     variable.assign(value, read_value=False)
+
+
+def fill(variable: tf.Variable, value: Any) -> None:
+    """Sets all of `variable` to one `value` in place. `assign` would need its memory twice more."""
+    value = tf.convert_to_tensor(value, variable.dtype)
+    fill_with(variable, lambda rows: tf.fill(rows.shape + variable.shape[1:], value))
+
+
+def fill_with(variable: tf.Variable, values: Callable[[tf.Tensor], tf.Tensor]) -> None:
+    """Sets all of `variable` in place, a chunk of `rows` at a time, to `values(rows)`."""
+    size = variable.shape[0]
+    chunk = min(size, max(1, _FILL_ELEMENTS // variable.shape[1:].num_elements()))
+
+    def fill_chunk(first: tf.Tensor) -> list[tf.Tensor]:
+        # The last chunk overlaps the one before, which keeps shapes static.
+        rows = tf.minimum(first, size - chunk) + tf.range(chunk, dtype=tf.int64)
+        scatter(variable, rows, values(rows))
+        return [first + chunk]
+
+    zero = tf.constant(0, tf.int64)
+    if chunk == size:
+        fill_chunk(zero)
+    else:
+        tf.while_loop(lambda first: first < size, fill_chunk, [zero], parallel_iterations=1)
 
 
 def _padding(field: Field) -> np.ndarray:

@@ -66,7 +66,9 @@ class TrajectoryLog(tf.Module):
         self._end = memory.variable("end", [], tf.int64)
         self.next_id = memory.variable("next_id", [], tf.int64)
         # A stack: the rows from index `size` on are free.
-        self._free = tf.Variable(self._all_rows, trainable=False, name="free")
+        self._free = tf.Variable(
+            lambda: tf.range(capacity, dtype=tf.int64), trainable=False, name="free"
+        )
 
     def size(self) -> tf.Tensor:
         """Returns the number of steps held."""
@@ -142,7 +144,7 @@ class TrajectoryLog(tf.Module):
     def clear(self) -> None:
         """Removes every trajectory. Ids are not used again."""
         self._empty_log()
-        table.assign(self._free, self._all_rows())
+        table.fill_with(self._free, lambda rows: rows)
 
     def _first_to_leave(self, steps: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         """Returns places in order of eviction: enough to free `steps` and `count`, or all."""
@@ -193,6 +195,3 @@ class TrajectoryLog(tf.Module):
             tree.reset()
         self.by_length.clear()
         table.assign(self._end, tf.constant(0, tf.int64))
-
-    def _all_rows(self) -> tf.Tensor:
-        return tf.range(self._capacity, dtype=tf.int64)

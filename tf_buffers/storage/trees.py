@@ -56,8 +56,7 @@ class _Tree(tf.Module, abc.ABC):
     def reset(self, leaves: tf.Tensor | None = None) -> None:
         """Sets all `[size]` leaves, by default to the value that counts for nothing."""
         if leaves is None:
-            neutral = tf.constant(self._neutral, self._blocks.dtype)
-            table.assign(self._blocks, tf.fill(self._blocks.shape, neutral))
+            table.fill(self._blocks, self._neutral)
         else:
             table.assign(self._blocks, self._grow(leaves))
 
