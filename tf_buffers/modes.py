@@ -42,14 +42,33 @@ def after(operations: list[tf.Operation], tensor: tf.Tensor) -> tf.Tensor:
 
 
 def when(condition: tf.Tensor, action: Callable[[], object]) -> None:
-    """Runs `action`, which updates variables, if `condition` holds.
+    """Runs `action`, which updates variables, if `condition` holds."""
 
-    It is a loop of at most one turn, because XLA updates a variable in place
-    inside a loop, but may copy it into and out of a conditional.
-    """
-
-    def once(_: tf.Tensor) -> list[tf.Tensor]:
+    def once(*_: tf.Tensor) -> list[tf.Tensor]:
         action()
         return [tf.constant(False)]
 
-    tf.while_loop(lambda pending: pending, once, [condition])
+    if tf.executing_eagerly() or in_xla():
+        # A loop of at most one turn, because XLA updates a variable in place inside a
+        # loop, but may copy it into and out of a conditional.
+        tf.while_loop(lambda pending: pending, once, [condition])
+        return
+
+    # TensorFlow spreads `tf.cond` and loops out into the graph around them, which then
+    # runs a third slower. The raw op stays whole. Its branches must capture the same
+    # tensors, and the inner function lets the ops of `action` be placed one by one.
+    inner = tf.function(once, autograph=False)
+    then = tf.function(lambda: inner(), autograph=False).get_concrete_function()
+
+    def capture() -> list[tf.Tensor]:
+        tf.identity_n(then.captured_inputs)
+        return [tf.constant(False)]
+
+    otherwise = tf.function(capture, autograph=False).get_concrete_function()
+    tf.raw_ops.If(
+        cond=condition,
+        input=then.captured_inputs,
+        Tout=[tf.bool],
+        then_branch=then,
+        else_branch=otherwise,
+    )
