@@ -20,10 +20,10 @@ train: .venv/.agents
 	.venv/bin/tf-buffers train --gin_file="$(CONFIG)" --root_dir="$(ROOT_DIR)" $(ARGS)
 
 test: .venv/.test
-	.venv/bin/python -m pytest -n 2 $(ARGS)
+	.venv/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-oldest: .venv-oldest/.test
-	env -u TF_USE_LEGACY_KERAS .venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+	env -u TF_USE_LEGACY_KERAS .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv-lint/.tools
 	.venv-lint/bin/ruff check .

@@ -1,5 +1,6 @@
 """Every code block in the README and docs/ works, and every link leads somewhere."""
 
+import importlib.util
 import json
 import pathlib
 import re
@@ -24,6 +25,8 @@ def _blocks(page, language):
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((page.stem, page) for page in _PAGES if _blocks(page, "python"))
     def test_the_python_blocks_run_in_order(self, page):
+        if page.stem == "gymnasium" and not importlib.util.find_spec("minari"):
+            self.skipTest("Minari is not installed")
         directory = self.enter_context(tempfile.TemporaryDirectory())
         with open(f"{directory}/page.py", "w") as script:
             script.write("\n".join(_blocks(page, "python")))
