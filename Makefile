@@ -2,7 +2,8 @@
 #
 #   make train         solve CartPole; takes CONFIG=, ROOT_DIR= and ARGS=
 #   make test          run the tests on the newest TensorFlow; takes ARGS=
-#   make test-oldest   run them on TensorFlow 2.15, with Reverb (Linux, Python 3.10 or 3.11)
+#   make test-long     run the rest: the docs' code, the examples and the soak
+#   make test-oldest   run both sets on TensorFlow 2.15, with Reverb (Linux, Python 3.10 or 3.11)
 #   make lint          ruff and mypy
 #   make bench         time this library beside its peers
 
@@ -12,18 +13,24 @@ OLDEST_PYTHON ?= $(PYTHON)
 CONFIG ?= dqn_cartpole.gin
 ROOT_DIR ?= runs/$(basename $(notdir $(CONFIG)))
 
+LONG_TESTS = $(patsubst %,tests/%_test.py,distributed_example docs examples soak)
+
+PYTEST = -m pytest -n 2 --dist worksteal
 PIP_INSTALL = $(@D)/bin/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: train test test-oldest lint bench
+.PHONY: train test test-long test-oldest lint bench
 
 train: .venv/.agents
 	.venv/bin/tf-buffers train --gin_file="$(CONFIG)" --root_dir="$(ROOT_DIR)" $(ARGS)
 
 test: .venv/.test
-	.venv/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	.venv/bin/python $(PYTEST) $(LONG_TESTS:%=--ignore=%) $(ARGS)
+
+test-long: .venv/.test
+	.venv/bin/python $(PYTEST) $(LONG_TESTS) $(ARGS)
 
 test-oldest: .venv-oldest/.test
-	env -u TF_USE_LEGACY_KERAS .venv-oldest/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	env -u TF_USE_LEGACY_KERAS .venv-oldest/bin/python $(PYTEST) $(ARGS)
 
 lint: .venv-lint/.tools
 	.venv-lint/bin/ruff check .
