@@ -130,6 +130,25 @@ class EpochTest(modes.TestCase):
         self.assertNotAllEqual(*passes)
         self.assertLen(list(dataset.repeat(3)), 6)
 
+    def test_a_pass_is_not_disturbed_by_samples_or_other_passes(self):
+        buffer = self._buffer(modes.Mode("eager"), 32).wrapped
+        buffer.extend(steps.make(range(10)))
+        dataset = buffer.as_dataset(5).take(9)
+        batches = [
+            (a[0], b[0], buffer.sample(5).data) for a, b in zip(dataset, dataset, strict=True)
+        ]
+        for epoch in zip(*batches, strict=True):
+            self.assertCountEqual(np.concatenate([data.action for data in epoch]), range(10))
+
+    def test_a_pass_skips_what_is_evicted_while_it_runs(self):
+        buffer = self._buffer(modes.Mode("eager"), 40).wrapped
+        buffer.extend(steps.make(range(40)))
+        batches = iter(buffer.as_dataset(4))
+        first = set(next(batches)[0].action.numpy())
+        buffer.extend(steps.make(range(40, 76)))
+        ((data, info),) = modes.to_numpy(list(batches))
+        self.assertCountEqual(data.action[info.mask], set(range(36, 40)) - first)
+
     def test_every_order_is_equally_likely(self):
         buffer = self._buffer(modes.Mode("eager"), 3)
         buffer.extend(steps.make(range(3)))

@@ -95,15 +95,19 @@ def static(count: tf.Tensor) -> int | tf.Tensor:
     return count if known is None else int(known)
 
 
+def element(sample: Sample) -> tuple[Nest, ...]:
+    """Returns `sample` as a dataset's `(data, info)`."""
+    return _without_lists(sample.data), sample.info
+
+
 def draws(draw: Callable[[], Sample]) -> tf.data.Dataset:
     """Returns an endless dataset of the `(data, info)` that `draw` gives."""
 
     @modes.without_autograph
-    def element(_: tf.Tensor) -> tuple[Nest, ...]:
-        data, info = draw()
-        return _without_lists(data), info
+    def drawn(_: tf.Tensor) -> tuple[Nest, ...]:
+        return element(draw())
 
-    return tf.data.Dataset.from_tensors(0).repeat().map(element)
+    return tf.data.Dataset.from_tensors(0).repeat().map(drawn)
 
 
 def on_demand(elements: tf.data.Dataset) -> tf.data.Dataset:

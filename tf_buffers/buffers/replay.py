@@ -136,7 +136,8 @@ class ReplayBuffer(base.Savable):
             step: shaped `[num_envs, ...]`. A call for one env may omit that axis.
             env: the envs that the call is for: an int, or a vector of distinct ints.
             mask: shaped like the ids. False means that the env did not step.
-            priority: shaped like the ids, for a `PrioritizedSampler`.
+            priority: shaped like the ids, for a `PrioritizedSampler`. Where it is not
+                finite, the step gets the largest seen so far.
 
         Returns:
             An int64 id for each step, or -1 for one that is not held.
@@ -195,8 +196,13 @@ class ReplayBuffer(base.Savable):
             return self._calls.run(self._state.begin_pass)
 
         @modes.without_autograph
-        def batches(_: tf.Tensor) -> tf.data.Dataset:
-            return base.draws(lambda: self._calls.run(self._state.continue_pass, count))
+        def batches(ids: tf.Tensor) -> tf.data.Dataset:
+            @modes.without_autograph
+            def advance(place: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Nest]:
+                sample, place = self._calls.run(self._state.continue_pass, ids, place, count)
+                return place, base.element(sample)
+
+            return tf.data.Dataset.from_tensors(0).repeat().scan(tf.constant(0, tf.int64), advance)
 
         @modes.without_autograph
         def has_items(_: Nest, info: SampleInfo) -> tf.Tensor:

@@ -120,15 +120,17 @@ class ReplayState(tf.Module):
     def begin_pass(self) -> tf.Tensor:
         def begin() -> tf.Tensor:
             drawable, _, stream, _ = self._prepare_draw()
-            self.draws.begin_pass(drawable, stream)
-            return drawable.count
+            return self.draws.begin_pass(drawable, stream)
 
         return self._lock.hold(begin)
 
-    def continue_pass(self, batch_size: tf.Tensor) -> Sample:
-        def draw(drawable: Drawable) -> Sample:
+    def continue_pass(
+        self, ids: tf.Tensor, place: tf.Tensor, batch_size: tf.Tensor
+    ) -> tuple[Sample, tf.Tensor]:
+        def draw(drawable: Drawable) -> tuple[Sample, tf.Tensor]:
             mass = self.draws.mass(drawable)
-            return self.read(self.draws.continue_pass(drawable, static(batch_size)), mass, None)
+            drawn, next_place = self.draws.continue_pass(drawable, ids, place, static(batch_size))
+            return self.read(drawn, mass, None), next_place
 
         return self._with_drawable(draw)
 

@@ -26,7 +26,7 @@ class Draws(tf.Module, abc.ABC):
 
     Attributes:
         has_priorities: whether `record` takes priorities, and `update` works.
-        has_passes: whether draws run out until `begin_pass` is called.
+        has_passes: whether a dataset is one pass, through `begin_pass` and `continue_pass`.
     """
 
     has_priorities = False
@@ -63,12 +63,14 @@ class Draws(tf.Module, abc.ABC):
         """Makes the priority of new steps at least `priority`, and returns it."""
         raise NotImplementedError
 
-    def begin_pass(self, drawable: Drawable, stream: Stream) -> None:
-        """Starts a fresh pass over the drawable items."""
+    def begin_pass(self, drawable: Drawable, stream: Stream) -> tf.Tensor:
+        """Returns the ids for a fresh pass over the drawable items."""
         raise NotImplementedError
 
-    def continue_pass(self, drawable: Drawable, batch_size: int | tf.Tensor) -> Draw:
-        """Draws from the current pass. Once that is over, no row is valid."""
+    def continue_pass(
+        self, drawable: Drawable, ids: tf.Tensor, place: tf.Tensor, batch_size: int | tf.Tensor
+    ) -> tuple[Draw, tf.Tensor]:
+        """Draws from a pass's `ids`, and moves `place` on. Past their end no row is valid."""
         raise NotImplementedError
 
     def clear(self) -> None:
