@@ -94,6 +94,27 @@ class SavingTest(modes.TestCase):
         data, info = buffer.gather(ids)
         self.assertAllEqual([data.reward, info.probabilities], [[3, 2, 0], [0.5, 0.5, 0]])
 
+    @parameterized.parameters(
+        (tfb.ReplayBuffer, {}), (tfb.TrajectoryReplayBuffer, {"max_length": 2})
+    )
+    def test_ranks_that_were_made_in_another_way_are_refused(self, cls, options):
+        def make(*settings):
+            return cls(steps.SPEC, 8, writer=tfb.MaxValueWriter(*settings), **options)
+
+        saved = make("reward")
+        saved.save(self.directory)
+        checkpoint = tf.train.Checkpoint(buffer=saved).write(f"{self.directory}/checkpoint")
+        make(("reward",)).restore(self.directory)
+        for name, other in (
+            ("rank_key", make("action")),
+            ("rank_key", make(lambda step: step.action)),
+            ("reduction", make("reward", "mean")),
+        ):
+            with self.assertRaisesRegex(ValueError, f"The save has {name}="):
+                other.restore(self.directory)
+            with self.assertRaisesRegex(ValueError, f"The checkpoint has {name} "):
+                tf.train.Checkpoint(buffer=other).read(checkpoint)
+
     def test_a_mismatch_is_refused_by_name_and_changes_nothing(self):
         spec = steps.SPEC._asdict()
         saved = tfb.ReplayBuffer(spec, 8)

@@ -23,7 +23,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         stack["key"] = [plan.fields[i].describe()["path"] for i in plan.fields.under(stack["key"])]
     return {
         "kind": "ReplayBuffer",
-        "writer": plan.writer._format_name,
+        **plan.writer._describe(plan.fields),
         "num_envs": plan.num_envs,
         "frame_stack": stack,
     }

@@ -22,7 +22,7 @@ def describe(plan: Plan) -> dict[str, Any]:
     """Returns the settings that a save and a buffer must share, its fields aside."""
     return {
         "kind": "TrajectoryReplayBuffer",
-        "writer": plan.writer._format_name,
+        **plan.writer._describe(plan.fields),
         "num_envs": plan.num_envs,
         "include_boundary": plan.include_boundary,
     }

@@ -1,7 +1,7 @@
 """What a buffer asks of a writer."""
 
 import abc
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tf_buffers.specs import Fields
 from tf_buffers.storage.counters import Counters
@@ -14,6 +14,10 @@ class Writer(abc.ABC):
 
     _format_name: ClassVar[str]
     """Names the writer in saved data, and so must never change."""
+
+    def _describe(self, fields: Fields) -> dict[str, Any]:
+        """Returns, as JSON values, the settings that stored data and a buffer must share."""
+        return {"writer": self._format_name}
 
     @abc.abstractmethod
     def _slots(self, fields: Fields, capacity: int, num_envs: int, counters: Counters) -> Slots:

@@ -52,6 +52,11 @@ class MaxValueWriter(Writer):
                 f"{self.rank_key!r}."
             )
 
+    def _describe(self, fields: Fields) -> dict[str, Any]:
+        # Ranks are stored, and those made in another way cannot be compared with them.
+        key = "a function" if callable(self.rank_key) else self._field(fields)[1].describe()["path"]
+        return {**super()._describe(fields), "rank_key": key, "reduction": self.reduction}
+
     def _slots(self, fields: Fields, capacity: int, num_envs: int, counters: Counters) -> Slots:
         if not callable(self.rank_key):
             self._check_rank(self._field(fields)[1])
