@@ -46,7 +46,7 @@ def parse(
     leaves = list(map(values.convert, fields.flatten(data), fields))
     axes: list[tuple[str, Any]] = [("num_envs", num_envs)]
     if env is not None:
-        env = _parse_env(env, num_envs)
+        env = parse_envs(env, num_envs)
         axes = [("len(env)", values.size(env, 0))]
     one_env = isinstance(axes[0][1], int) and axes[0][1] == 1
 
@@ -80,7 +80,9 @@ def parse(
     return Block(leaves, env, mask, priority, bare)
 
 
-def check_envs(env: tf.Tensor | None, num_envs: int) -> tuple[tf.Tensor | None, tf.Tensor | None]:
+def check_envs(
+    env: tf.Tensor | None, num_envs: int, name: str = "env"
+) -> tuple[tf.Tensor | None, tf.Tensor | None]:
     """Checks in the graph an `env` that `parse` could not see, and returns it with None.
 
     XLA cannot raise, so there it returns envs that are safe to index with, and
@@ -94,23 +96,24 @@ def check_envs(env: tf.Tensor | None, num_envs: int) -> tuple[tf.Tensor | None, 
     good = inside & tf.reduce_all(uses <= 1)
     if modes.in_xla():
         return safe, good
-    return modes.after(modes.require(good, _env_rule(num_envs), env), env), None
+    return modes.after(modes.require(good, _env_rule(name, num_envs), env), env), None
 
 
-def _parse_env(env: Any, num_envs: int) -> Value:
-    env = values.integers("env", env)
+def parse_envs(env: Any, num_envs: int, name: str = "env") -> Value:
+    """Returns the argument `name` as an int64 vector: checked NumPy, if its value is known."""
+    env = values.integers(name, env)
     known = env if type(env) is np.ndarray else tf.get_static_value(env)
     if known is not None:
         env = np.asarray(known)
     if values.rank(env) == 0:
         env = env[None]
-    env = values.indices("env", env)
+    env = values.indices(name, env)
     if known is not None:
         listed = env.tolist()
         if len(set(listed)) < len(listed) or not all(0 <= e < num_envs for e in listed):
-            raise ValueError(f"{_env_rule(num_envs)} {listed}.")
+            raise ValueError(f"{_env_rule(name, num_envs)} {listed}.")
     return env
 
 
-def _env_rule(num_envs: int) -> str:
-    return f"env must name distinct envs from 0 to {num_envs - 1}, but got"
+def _env_rule(name: str, num_envs: int) -> str:
+    return f"{name} must name distinct {name}s from 0 to {num_envs - 1}, but got"

@@ -218,13 +218,7 @@ class ReplayBuffer(base.Savable):
         An update for an id that is gone is skipped and counted as stale, and one with
         NaN or infinity as invalid. Of repeats, the largest in magnitude wins.
         """
-        self._need_priorities("update_priorities")
-        ids = values.indices("ids", ids)
-        priorities = values.reals("priorities", priorities)
-        length = values.size(ids, 0)
-        if not (isinstance(length, int) and tuple(priorities.shape) == (length,)):
-            priorities = values.conform(priorities, _PRIORITIES, [("len(ids)", length)])
-        return self._calls.run(self._state.update_priorities, ids, priorities)
+        return self._calls.run(self._state.update_priorities, *self._parse_update(ids, priorities))
 
     @modes.without_autograph
     def can_sample(self, batch_size: int | tf.Tensor = 1) -> tf.Tensor:
@@ -292,6 +286,15 @@ class ReplayBuffer(base.Savable):
         return self._calls.run(
             self._state.write, *inputs, timed=timed, packed=packed, bare=block.bare
         )
+
+    def _parse_update(self, ids: Any, priorities: Any) -> tuple[values.Value, values.Value]:
+        self._need_priorities("update_priorities")
+        ids = values.indices("ids", ids)
+        priorities = values.reals("priorities", priorities)
+        length = values.size(ids, 0)
+        if not (isinstance(length, int) and tuple(priorities.shape) == (length,)):
+            priorities = values.conform(priorities, _PRIORITIES, [("len(ids)", length)])
+        return ids, priorities
 
     def _need_priorities(self, user: str) -> None:
         if not self._state.draws.has_priorities:

@@ -19,13 +19,10 @@ from tf_buffers.readers.base import Reader
 from tf_buffers.readers.frame_stack import FrameStack
 from tf_buffers.samplers.base import Sampler
 from tf_buffers.samplers.epoch import EpochSampler
-from tf_buffers.specs import Field
 from tf_buffers.storage.archive import Draft, Saved
 from tf_buffers.storage.header import Header
 from tf_buffers.writers.base import Writer
 from tf_buffers.writers.max_value import MaxValueWriter
-
-_PRIORITIES = Field("priorities", tf.float32)
 
 
 @gin.configurable(module="tf_buffers")
@@ -209,10 +206,7 @@ class ShardedReplayBuffer(base.Savable):
     @modes.without_autograph
     def update_priorities(self, ids: Any, priorities: Any) -> tf.Tensor:
         """Sets the priorities of steps, and returns the number of updates applied."""
-        self._shards[0]._need_priorities("update_priorities")
-        ids = values.indices("ids", ids)
-        priorities = values.reals("priorities", priorities)
-        priorities = values.conform(priorities, _PRIORITIES, [("len(ids)", values.size(ids, 0))])
+        ids, priorities = self._shards[0]._parse_update(ids, priorities)
         return self._router.run(self._router.update_priorities, ids, priorities)
 
     @modes.without_autograph
@@ -345,16 +339,5 @@ def _parse_actors(actor: Any, num_actors: int) -> values.Value:
     """Returns a checked int64 vector of actors: NumPy if it is known, or else a tensor."""
     if actor is None:
         return np.arange(num_actors, dtype=np.int64)
-    actors = values.integers("actor", actor)
-    if tf.is_tensor(actors) and (known := tf.get_static_value(actors)) is not None:
-        actors = np.asarray(known)
-    actors = values.indices("actor", actors[None] if values.rank(actors) == 0 else actors)
-    rule = f"actor must name distinct actors from 0 to {num_actors - 1}, but got"
-    if tf.is_tensor(actors):
-        inside = tf.reduce_all((actors >= 0) & (actors < num_actors))
-        distinct = tf.equal(tf.size(tf.unique(actors).y), tf.size(actors))
-        return modes.after(modes.require(inside & distinct, rule, actors), actors)
-    listed = actors.tolist()
-    if len(set(listed)) < len(listed) or not all(0 <= a < num_actors for a in listed):
-        raise ValueError(f"{rule} {listed}.")
-    return actors
+    actors = blocks.parse_envs(actor, num_actors, "actor")
+    return blocks.check_envs(actors, num_actors, "actor")[0] if tf.is_tensor(actors) else actors
