@@ -246,8 +246,7 @@ class UniformReplayBuffer(base.Savable):
 
     def _write(self, *data: tf.Tensor, packed: bool) -> tf.Tensor:
         steps, stored = self._storage.steps, self._storage.table
-        leaves = stored.packing.receive(data, [self._num_envs], packed)
-        columns = data if packed else stored.packing.pack(leaves, 1)
+        _, columns = stored.packing.receive_packed(data, [self._num_envs], packed)
         return self._lock.hold(lambda: steps.write(stored, columns))
 
     def _draw(self, count: tf.Tensor | None, length: int | None) -> tuple[Any, ...]:

@@ -174,8 +174,7 @@ class CircularBuffer(base.Savable):
 
     def _write(self, mask: masks.Mask, *data: tf.Tensor, packed: bool) -> tf.Tensor:
         table = self._table
-        leaves = table.packing.receive(data, [1], packed)
-        columns = data if packed else table.packing.pack(leaves, 1)
+        _, columns = table.packing.receive_packed(data, [1], packed)
         return self._lock.hold(lambda: self._steps.write(table, columns, mask))[0]
 
     def _run_length(self, num_steps: int) -> int:

@@ -67,8 +67,7 @@ class TrajectoryState(tf.Module):
         self, env: tf.Tensor | None, mask: masks.Mask, *data: tf.Tensor, packed: bool, bare: bool
     ) -> tf.Tensor:
         num_envs, packing = self._plan.num_envs, self.table.packing
-        leaves = packing.receive(data, [num_envs if env is None else None], packed)
-        columns = data if packed else packing.pack(leaves, 1)
+        leaves, columns = packing.receive_packed(data, [num_envs if env is None else None], packed)
         env, _ = blocks.check_envs(env, num_envs)
         envs = tf.range(num_envs, dtype=tf.int64) if env is None else env
         given = masks.dense(mask, envs)
@@ -94,8 +93,7 @@ class TrajectoryState(tf.Module):
 
     def append(self, *data: tf.Tensor, packed: bool) -> tf.Tensor:
         plan, packing = self._plan, self.table.packing
-        leaves = packing.receive(data, [1, None], packed)
-        columns = data if packed else packing.pack(leaves, 2)
+        leaves, columns = packing.receive_packed(data, [1, None], packed)
         given = length = tf.shape(leaves[0], tf.int64)[1]
         if not plan.include_boundary and plan.boundary_field is not None:
             length -= masks.count(tf.equal(leaves[plan.boundary_field][0, -1:], LAST))

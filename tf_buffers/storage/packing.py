@@ -111,6 +111,13 @@ class Packing:
             tensor.set_shape([*outer, *shape])
         return self.unpack(data) if packed else list(data)
 
+    def receive_packed(
+        self, data: Sequence[tf.Tensor], outer: Sequence[int | None], packed: bool
+    ) -> tuple[list[tf.Tensor], Sequence[tf.Tensor]]:
+        """Returns what `receive` does, and the same as columns, which are not packed twice."""
+        leaves = self.receive(data, outer, packed)
+        return leaves, data if packed else self.pack(leaves, len(outer))
+
     def holding(self, indices: Collection[int] | None) -> list[bool]:
         """Returns, for each column, whether it has any of these fields (None: all)."""
         return [
