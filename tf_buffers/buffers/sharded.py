@@ -115,16 +115,6 @@ class ShardedReplayBuffer(base.Savable):
         return len(self._shards)
 
     @property
-    def num_actors(self) -> int:
-        """The number of actors that write."""
-        return self._num_actors
-
-    @property
-    def envs_per_actor(self) -> int:
-        """The number of envs that one actor writes for."""
-        return self._envs_per_actor
-
-    @property
     def num_envs(self) -> int:
         """The number of envs of all actors. Those of actor 0 come first."""
         return self._num_actors * self._envs_per_actor
@@ -243,8 +233,15 @@ class ShardedReplayBuffer(base.Savable):
 
     def __repr__(self) -> str:
         # No size, since asking the servers could hang a debugger.
-        names = ("capacity", "num_shards", "num_actors", "envs_per_actor", "reader", "sampler")
-        shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        settings = {
+            "capacity": self.capacity,
+            "num_shards": self.num_shards,
+            "num_actors": self._num_actors,
+            "envs_per_actor": self._envs_per_actor,
+            "reader": self.reader,
+            "sampler": self.sampler,
+        }
+        shown = ", ".join(f"{name}={value!r}" for name, value in settings.items())
         return f"{type(self).__name__}({shown}, nbytes={self.nbytes:_})"
 
     def _write(self, steps: Nest, actor: Any, mask: Any, priority: Any, timed: bool) -> tf.Tensor:
