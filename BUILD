@@ -22,38 +22,73 @@ exports_files(["LICENSE"])
 ]]
 
 py_library(
-    name = "specs",
-    srcs = glob(
-        ["tf_buffers/*.py"],
-        exclude = [
-            "tf_buffers/__init__.py",
-            "tf_buffers/compat.py",
-        ],
-    ),
-    deps = [
-        ":numpy",
-        ":tensorflow",
+    name = "base",
+    srcs = [
+        "tf_buffers/elements.py",
+        "tf_buffers/tf_internals.py",
+        "tf_buffers/validate.py",
     ],
+    deps = [":tensorflow"],
 )
 
 py_library(
     name = "ops",
     srcs = glob(["tf_buffers/ops/*.py"]),
     deps = [
+        ":base",
         ":gin",
         ":numpy",
-        ":specs",
         ":tensorflow",
     ],
 )
 
 py_library(
-    name = "storage",
-    srcs = glob(["tf_buffers/storage/*.py"]),
+    name = "inputs",
+    srcs = glob(["tf_buffers/inputs/*.py"]),
     deps = [
+        ":base",
         ":numpy",
         ":ops",
-        ":specs",
+        ":tensorflow",
+    ],
+)
+
+py_library(
+    name = "runtime",
+    srcs = glob(["tf_buffers/runtime/*.py"]),
+    deps = [
+        ":base",
+        ":inputs",
+        ":numpy",
+        ":ops",
+        ":tensorflow",
+    ],
+)
+
+py_library(
+    name = "tables",
+    srcs = glob(["tf_buffers/tables/*.py"]),
+    deps = [
+        ":base",
+        ":gin",
+        ":inputs",
+        ":numpy",
+        ":ops",
+        ":runtime",
+        ":tensorflow",
+    ],
+)
+
+py_library(
+    name = "saving",
+    srcs = glob(["tf_buffers/saving/*.py"]),
+    deps = [
+        ":base",
+        ":inputs",
+        ":numpy",
+        ":ops",
+        ":runtime",
+        ":tables",
         ":tensorflow",
     ],
 )
@@ -62,10 +97,10 @@ py_library(
     name = "writers",
     srcs = glob(["tf_buffers/writers/*.py"]),
     deps = [
+        ":base",
         ":gin",
+        ":inputs",
         ":ops",
-        ":specs",
-        ":storage",
         ":tensorflow",
     ],
 )
@@ -74,10 +109,11 @@ py_library(
     name = "readers",
     srcs = glob(["tf_buffers/readers/*.py"]),
     deps = [
+        ":base",
         ":gin",
+        ":inputs",
         ":ops",
-        ":specs",
-        ":storage",
+        ":tables",
         ":tensorflow",
     ],
 )
@@ -86,76 +122,68 @@ py_library(
     name = "samplers",
     srcs = glob(["tf_buffers/samplers/*.py"]),
     deps = [
+        ":base",
         ":gin",
-        ":numpy",
+        ":inputs",
         ":ops",
-        ":specs",
-        ":storage",
+        ":runtime",
+        ":tables",
         ":tensorflow",
     ],
 )
 
 py_library(
-    name = "buffer_base",
-    srcs = glob(
-        ["tf_buffers/buffers/*.py"],
-        exclude = [
-            "tf_buffers/buffers/circular*.py",
-            "tf_buffers/buffers/replay*.py",
-            "tf_buffers/buffers/sharded*.py",
-            "tf_buffers/buffers/trajectory*.py",
-        ],
-    ),
+    name = "buffer",
+    srcs = [
+        "tf_buffers/buffer.py",
+        "tf_buffers/datasets.py",
+        "tf_buffers/engine.py",
+    ],
     deps = [
-        ":numpy",
+        ":base",
+        ":inputs",
         ":ops",
-        ":specs",
-        ":storage",
+        ":runtime",
+        ":samplers",
+        ":saving",
+        ":tables",
         ":tensorflow",
     ],
 )
 
 py_library(
     name = "replay",
-    srcs = glob(["tf_buffers/buffers/replay*.py"]),
+    srcs = glob(["tf_buffers/replay/*.py"]),
     deps = [
-        ":buffer_base",
+        ":base",
+        ":buffer",
         ":gin",
-        ":numpy",
+        ":inputs",
         ":ops",
         ":readers",
+        ":runtime",
         ":samplers",
-        ":specs",
-        ":storage",
+        ":saving",
+        ":tables",
         ":tensorflow",
         ":writers",
     ],
 )
 
 py_library(
-    name = "circular",
-    srcs = glob(["tf_buffers/buffers/circular*.py"]),
-    deps = [
-        ":buffer_base",
-        ":gin",
-        ":numpy",
-        ":ops",
-        ":specs",
-        ":storage",
-        ":tensorflow",
-    ],
-)
-
-py_library(
     name = "trajectory",
-    srcs = glob(["tf_buffers/buffers/trajectory*.py"]),
+    srcs = glob(["tf_buffers/trajectory/*.py"]),
     deps = [
-        ":buffer_base",
+        ":base",
+        ":buffer",
         ":gin",
+        ":inputs",
         ":numpy",
         ":ops",
-        ":specs",
-        ":storage",
+        ":runtime",
+        ":samplers",
+        ":saving",
+        ":tables",
         ":tensorflow",
         ":writers",
     ],
@@ -163,32 +191,21 @@ py_library(
 
 py_library(
     name = "sharded",
-    srcs = glob(["tf_buffers/buffers/sharded*.py"]),
+    srcs = glob(["tf_buffers/sharded/*.py"]),
     deps = [
-        ":buffer_base",
+        ":base",
         ":gin",
+        ":inputs",
         ":numpy",
         ":ops",
         ":readers",
         ":replay",
+        ":runtime",
         ":samplers",
-        ":specs",
-        ":storage",
+        ":saving",
+        ":tables",
         ":tensorflow",
         ":writers",
-    ],
-)
-
-py_library(
-    name = "compat",
-    srcs = ["tf_buffers/compat.py"],
-    deps = [
-        ":buffer_base",
-        ":gin",
-        ":numpy",
-        ":specs",
-        ":storage",
-        ":tensorflow",
     ],
 )
 
@@ -196,22 +213,38 @@ py_library(
     name = "observers",
     srcs = glob(["tf_buffers/observers/*.py"]),
     deps = [
+        ":base",
         ":gin",
+        ":inputs",
         ":numpy",
+        ":ops",
         ":replay",
-        ":specs",
         ":tensorflow",
     ],
 )
 
-# What `import tf_buffers` gives.
+py_library(
+    name = "compat",
+    srcs = glob(["tf_buffers/compat/*.py"]),
+    deps = [
+        ":base",
+        ":buffer",
+        ":gin",
+        ":inputs",
+        ":numpy",
+        ":ops",
+        ":runtime",
+        ":saving",
+        ":tables",
+        ":tensorflow",
+    ],
+)
+
 py_library(
     name = "core",
     srcs = ["tf_buffers/__init__.py"],
-    data = ["tf_buffers/py.typed"],
-    imports = ["."],
     deps = [
-        ":circular",
+        ":base",
         ":compat",
         ":observers",
         ":ops",
@@ -219,7 +252,7 @@ py_library(
         ":replay",
         ":samplers",
         ":sharded",
-        ":specs",
+        ":tables",
         ":trajectory",
         ":writers",
     ],
@@ -227,17 +260,14 @@ py_library(
 
 py_library(
     name = "integrations_base",
-    srcs = glob(
-        ["tf_buffers/integrations/*.py"],
-        exclude = [
-            "tf_buffers/integrations/gymnasium.py",
-            "tf_buffers/integrations/minari.py",
-            "tf_buffers/integrations/tf_agents.py",
-        ],
-    ),
+    srcs = [
+        "tf_buffers/integrations/__init__.py",
+        "tf_buffers/integrations/recorder.py",
+    ],
     deps = [
+        ":base",
+        ":inputs",
         ":numpy",
-        ":specs",
         ":tensorflow",
     ],
 )
@@ -246,11 +276,26 @@ py_library(
     name = "integrations_gymnasium",
     srcs = ["tf_buffers/integrations/gymnasium.py"],
     deps = [
+        ":base",
         ":gymnasium",
         ":integrations_base",
         ":numpy",
-        ":specs",
         ":tensorflow",
+    ],
+)
+
+py_library(
+    name = "integrations_tf_agents",
+    srcs = glob(["tf_buffers/integrations/*agent*.py"]),
+    deps = [
+        ":base",
+        ":buffer",
+        ":gin",
+        ":ops",
+        ":replay",
+        ":samplers",
+        ":tensorflow",
+        ":tf_agents",
     ],
 )
 
@@ -258,28 +303,15 @@ py_library(
     name = "integrations_minari",
     srcs = ["tf_buffers/integrations/minari.py"],
     deps = [
+        ":base",
+        ":inputs",
         ":integrations_gymnasium",
         ":minari",
         ":numpy",
         ":replay",
-        ":specs",
         ":tensorflow",
         ":tqdm",
         ":trajectory",
-    ],
-)
-
-py_library(
-    name = "integrations_tf_agents",
-    srcs = ["tf_buffers/integrations/tf_agents.py"],
-    deps = [
-        ":buffer_base",
-        ":gin",
-        ":replay",
-        ":samplers",
-        ":specs",
-        ":tensorflow",
-        ":tf_agents",
     ],
 )
 
@@ -291,15 +323,16 @@ py_library(
     ]),
     data = glob(["configs/*.gin"]),
     deps = [
+        ":base",
         ":core",
         ":gin",
         ":gym",
+        ":inputs",
         ":integrations_tf_agents",
         ":matplotlib",
         ":numpy",
         ":replay",
-        ":specs",
-        ":storage",
+        ":saving",
         ":tensorflow",
         ":tf_agents",
         ":tqdm",

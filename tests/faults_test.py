@@ -27,8 +27,8 @@ _SPEC = {"x": tf.TensorSpec([64], tf.int64), "text": tf.TensorSpec([], tf.string
 # none of TensorFlow's threads, and so replays the arrays that a real save appended.
 _KILL_AT_EVERY_POINT = """
 import os, pathlib, shutil, signal, sys
-from tf_buffers.storage.archive import Draft, Saved
-from tf_buffers.storage import manifest
+from tf_buffers.saving.archive import Draft, Saved
+from tf_buffers.saving import manifest
 
 old, new, out = map(pathlib.Path, sys.argv[1:])
 with Saved(new) as saved:

@@ -13,15 +13,17 @@ ROOT = pathlib.Path(__file__).resolve().parents[1]
 
 # Lowest first. The targets of one line are siblings, and may not import each other.
 LAYERS = [
-    "specs",
+    "base",
     "ops",
-    "storage",
+    "inputs",
+    "runtime",
+    "tables",
+    "saving",
     "writers readers samplers",
-    "buffer_base",
-    "replay circular trajectory",
+    "buffer",
+    "replay trajectory",
     "sharded",
-    "compat",
-    "observers",
+    "observers compat",
     "core",
     "integrations_base",
     "integrations_gymnasium integrations_tf_agents",

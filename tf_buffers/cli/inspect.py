@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_buffers.cli.survey import Spread, Survey, survey
-from tf_buffers.specs import Field
-from tf_buffers.storage.archive import Saved
+from tf_buffers.inputs.fields import Field
+from tf_buffers.saving.archive import Saved
 
 _SETTINGS = ("num_envs", "max_length", "writer", "sampler")
 

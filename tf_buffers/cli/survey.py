@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tf_buffers.elements import FIRST, LAST
-from tf_buffers.specs import Field
-from tf_buffers.storage import archive
-from tf_buffers.storage.archive import Saved
-from tf_buffers.storage.saved_fields import SavedFields
+from tf_buffers.inputs.fields import Field
+from tf_buffers.saving import archive
+from tf_buffers.saving.archive import Saved
+from tf_buffers.saving.saved_fields import SavedFields
 
 _SAMPLE_SIZE = 100_000
 

@@ -19,12 +19,12 @@ from tf_agents.policies import TFPolicy
 from tf_agents.trajectories import TimeStep
 from tf_agents.utils import common
 
-from tf_buffers import arguments
-from tf_buffers.buffers.replay import ReplayBuffer
+from tf_buffers import validate
 from tf_buffers.cli import gin_files
 from tf_buffers.cli.run_directory import RunDirectory
 from tf_buffers.elements import Nest
 from tf_buffers.integrations.tf_agents import ReplayLearner
+from tf_buffers.replay.buffer import ReplayBuffer
 
 
 @gin.configurable("train", module="tf_buffers")
@@ -53,9 +53,9 @@ class Settings:
             name, value = f"train.{field.name}", getattr(self, field.name)
             if field.type is int:
                 minimum = 0 if field.name == "seed" else 1
-                setattr(self, field.name, arguments.whole_number(name, value, minimum))
+                setattr(self, field.name, validate.whole_number(name, value, minimum))
             elif field.name in ("gamma", "learning_rate", "final_epsilon"):
-                setattr(self, field.name, arguments.real_number(name, value, 1))
+                setattr(self, field.name, validate.real_number(name, value, 1))
         if not isinstance(self.target_return, int | float):
             raise TypeError(f"train.target_return must be a number: got {self.target_return!r}.")
 

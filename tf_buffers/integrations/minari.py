@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers import values
-from tf_buffers.buffers.replay import ReplayBuffer
-from tf_buffers.buffers.trajectory import TrajectoryReplayBuffer
 from tf_buffers.elements import FIRST, LAST, MID, Nest, Step
-from tf_buffers.specs import Fields
+from tf_buffers.inputs import conversion
+from tf_buffers.inputs.fields import Fields
+from tf_buffers.replay.buffer import ReplayBuffer
+from tf_buffers.trajectory.buffer import TrajectoryReplayBuffer
 
 try:
     import minari
@@ -95,7 +95,7 @@ def _steps(episode: minari.EpisodeData, fields: Fields) -> Step:
         reward=with_boundary(episode.rewards),
         discount=with_boundary(np.where(episode.terminations, 0.0, 1.0), 1),
     )
-    return fields.pack(map(values.convert, fields.flatten(steps), fields))
+    return fields.pack(map(conversion.convert, fields.flatten(steps), fields))
 
 
 def _need_length(steps: Nest, length: int) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers import values
 from tf_buffers.elements import FIRST, LAST, MID, Nest, Step
-from tf_buffers.specs import Fields
+from tf_buffers.inputs import conversion
+from tf_buffers.inputs.fields import Fields
 
 # The type of an observation whose boundary is written. Only a reset can follow it.
 _SPENT = -1
@@ -137,7 +137,7 @@ class _Arrays:
         for leaf, field in zip(
             self._fields.flatten({self._name: value}), self._fields, strict=True
         ):
-            array = np.array(values.convert(np.asarray(leaf), field))
+            array = np.array(conversion.convert(np.asarray(leaf), field))
             if array.shape != outer + field.shape:
                 raise ValueError(
                     f"{field.name} has shape {array.shape}, but the env's space has "

@@ -11,10 +11,10 @@ from tf_agents.agents.tf_agent import LossInfo
 from tf_agents.train import Learner
 from tf_agents.trajectories import Trajectory
 
-from tf_buffers import arguments, modes
-from tf_buffers.buffers import base
-from tf_buffers.buffers.replay import ReplayBuffer
+from tf_buffers import datasets, validate
 from tf_buffers.elements import LAST, MID, Nest, NStepTransition, Sample, SampleInfo
+from tf_buffers.ops import control
+from tf_buffers.replay.buffer import ReplayBuffer
 from tf_buffers.samplers.prioritized import PrioritizedSampler
 from tf_buffers.samplers.uniform import UniformSampler
 
@@ -30,7 +30,7 @@ _DATASET_OPTIONS = (
 
 
 @gin.configurable(module="tf_buffers")
-@modes.without_autograph
+@control.without_autograph
 def to_experience(data: Nest, *, agent_gamma: float | tf.Tensor | None = None) -> Trajectory:
     """Returns a sample's `data` as the `Trajectory` that `agent.train` takes.
 
@@ -96,7 +96,7 @@ class ReplayLearner(Learner):
         _check_sampler(agent, buffer, priority_fn)
         self._buffer = buffer
         self._priority_fn = priority_fn or _td_errors
-        batch_size = arguments.whole_number("batch_size", batch_size)
+        batch_size = validate.whole_number("batch_size", batch_size)
 
         def draw() -> Sample:
             data, info = buffer.sample(batch_size)
@@ -105,7 +105,7 @@ class ReplayLearner(Learner):
             return Sample(experience, info)
 
         # Not `as_dataset`, which ends with an `EpochSampler`'s epoch.
-        dataset = base.on_demand(base.draws(draw))
+        dataset = datasets.endless(draw)
         super().__init__(os.fspath(root_dir), train_step, agent, lambda: dataset, **learner_kwargs)
 
     def run(
@@ -117,7 +117,7 @@ class ReplayLearner(Learner):
         """
         return super().run(iterations, iterator, parallel_iterations)
 
-    @modes.without_autograph
+    @control.without_autograph
     def single_train_step(self, iterator: Iterator[tuple[Trajectory, SampleInfo]]) -> LossInfo:
         """Trains on one weighted batch, and updates its priorities."""
         experience, info = next(iterator)
@@ -144,7 +144,7 @@ def _checked_gamma(gamma: float | tf.Tensor | None) -> float | tf.Tensor:
         )
     if tf.is_tensor(gamma):
         return gamma
-    if arguments.real_number("agent_gamma", gamma, 1) == 0:
+    if validate.real_number("agent_gamma", gamma, 1) == 0:
         raise ValueError(
             "agent_gamma is 0, so the agent would ignore every discount. Build the agent "
             "with gamma=1, and leave the discounting to NStepReader."

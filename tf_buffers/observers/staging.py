@@ -7,9 +7,10 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers import arguments, blocks
-from tf_buffers.buffers.replay import ReplayBuffer
+from tf_buffers import validate
 from tf_buffers.elements import FIRST, Nest
+from tf_buffers.inputs import new_steps
+from tf_buffers.replay.buffer import ReplayBuffer
 
 
 @gin.configurable(module="tf_buffers")
@@ -32,13 +33,13 @@ class StagedObserver:
     """
 
     def __init__(self, buffer: ReplayBuffer, num_steps: int = 64):
-        arguments.instance("buffer", buffer, ReplayBuffer, "ReplayBuffer(data_spec, capacity)")
+        validate.instance("buffer", buffer, ReplayBuffer, "ReplayBuffer(data_spec, capacity)")
         self._buffer = buffer
-        self._fields = buffer._plan.fields
-        self._num_steps = arguments.whole_number("num_steps", num_steps)
+        self._fields = buffer._config.fields
+        self._num_steps = validate.whole_number("num_steps", num_steps)
         outer = (buffer.num_envs, self._num_steps)
         # Steps are copied straight into the packed columns that a flush sends.
-        self._columns, leaves = buffer._state.packing.empty_arrays(outer)
+        self._columns, leaves = buffer._engine.packing.empty_arrays(outer)
         self._stages = [[leaf[:, time] for leaf in leaves] for time in range(self._num_steps)]
         self._mask = np.ones(outer, bool)
         self._priority = np.full(outer, np.nan, np.float32)  # NaN asks for the default.
@@ -48,7 +49,7 @@ class StagedObserver:
         self._lock = threading.Lock()
         # Steps that are already as the stages want them need no further checks.
         self._ready = [(np.ndarray, s.dtype, s.shape) for s in self._stages[0]]
-        self._has_frames = buffer._plan.frame_stack is not None
+        self._has_frames = buffer._config.frame_stack is not None
         self._has_strings = any(field.dtype == tf.string for field in self._fields)
 
     def __call__(
@@ -101,7 +102,7 @@ class StagedObserver:
         except AttributeError:
             return False
 
-    def _parse(self, step: Nest, env: Any, mask: Any, priority: Any) -> blocks.Block:
+    def _parse(self, step: Nest, env: Any, mask: Any, priority: Any) -> new_steps.NewSteps:
         block = self._buffer._parse(step, env, mask, priority, False)
         step_type = self._fields.step_type
         if (
@@ -110,10 +111,10 @@ class StagedObserver:
             and FIRST in np.asarray(block.leaves[step_type])
         ):
             leaves = [tf.convert_to_tensor(leaf) for leaf in block.leaves]
-            self._buffer._state.steps.encode(leaves, 1, block.mask)
+            self._buffer._engine.steps.encode(leaves, 1, block.mask)
         return block
 
-    def _stage(self, block: blocks.Block) -> None:
+    def _stage(self, block: new_steps.NewSteps) -> None:
         envs, time = slice(None) if block.env is None else block.env, self._staged
         for stage, leaf in zip(self._stages[time], block.leaves, strict=True):
             stage[envs] = leaf
@@ -127,15 +128,13 @@ class StagedObserver:
         if not self._staged:
             return
         staged = np.s_[:, : self._staged]
-        self._buffer._calls.run(
-            self._buffer._state.write,
+        self._buffer._engine.write(
             None,
             None if self._mask.all() else self._mask[staged],
             self._priority[staged] if self._has_priority else None,
             *(column[staged] for column in self._columns),
             timed=True,
             packed=True,
-            bare=False,
         )
         self._staged, self._has_priority = 0, False
         self._mask.fill(True)

@@ -10,8 +10,10 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers import arguments, modes, values
+from tf_buffers import tf_internals, validate
 from tf_buffers.elements import Nest
+from tf_buffers.inputs import conversion
+from tf_buffers.ops import checks, control
 
 Observer = Callable[[Nest], Any]
 
@@ -36,7 +38,7 @@ class BatchedObserverUnbatching:
     """
 
     def __init__(self, create_delegated_observer_fn: Callable[..., Observer], batch_size: int):
-        batch_size = arguments.whole_number("batch_size", batch_size)
+        batch_size = validate.whole_number("batch_size", batch_size)
         if not callable(create_delegated_observer_fn):
             raise TypeError(
                 "create_delegated_observer_fn must be a function that makes an observer, but "
@@ -56,12 +58,12 @@ class BatchedObserverUnbatching:
         Raises:
             ValueError: a field's first axis is not `batch_size`. No observer has run.
         """
-        rows, checks = _unbatch(batched_trajectory, len(self._observers))
+        rows, checked = _unbatch(batched_trajectory, len(self._observers))
         results = []
-        with tf.control_dependencies(checks):
+        with tf.control_dependencies(checked):
             for env in range(len(rows)):
                 results.append(self._observers[env](rows[env]))
-        return _count_after(results, checks)
+        return _count_after(results, checked)
 
     def flush(self, *args: Any, **kwargs: Any) -> None:
         """Calls `flush` on the observers that have it."""
@@ -110,13 +112,17 @@ def _env_parameter(factory: Callable[..., Observer]) -> inspect.Parameter | None
         return None
 
 
-@modes.without_autograph
+@control.without_autograph
 def _unbatch(batch: Nest, size: int) -> tuple[list[Nest], list[tf.Operation]]:
     """Returns each env's row, and the checks that only the running graph can make."""
     leaves = [x if tf.is_tensor(x) else np.asarray(x) for x in tf.nest.flatten(batch)]
-    checks = []
+    checked = []
     for index, leaf in enumerate(leaves):
-        known = (None,) if values.rank(leaf) is None else tuple(leaf.shape)
+        known = (
+            (None,)
+            if conversion.rank(leaf) is None
+            else tuple(tf.TensorShape(leaf.shape).as_list())
+        )
         if known[:1] == (size,):
             continue
         rule = f"its first axis must be batch_size={size}, with a row for each env"
@@ -124,11 +130,13 @@ def _unbatch(batch: Nest, size: int) -> tuple[list[Nest], list[tf.Operation]]:
             raise ValueError(f"{_name(batch, index)} has shape {known}, but {rule}.")
         shape = tf.shape(leaf)
         fits = tf.equal(tf.pad(shape, [[0, 1]])[0], size)
-        checks += modes.require(fits, f"{_name(batch, index)} is wrong: {rule}. Its shape:", shape)
-    with tf.control_dependencies(checks):
+        checked += checks.require(
+            fits, f"{_name(batch, index)} is wrong: {rule}. Its shape:", shape
+        )
+    with tf.control_dependencies(checked):
         columns = [_rows(leaf, size) for leaf in leaves]
     rows = [tf.nest.pack_sequence_as(batch, [c[env] for c in columns]) for env in range(size)]
-    return rows, checks
+    return rows, checked
 
 
 def _rows(leaf: Any, size: int) -> list[Any]:
@@ -138,17 +146,17 @@ def _rows(leaf: Any, size: int) -> list[Any]:
 
 
 def _name(batch: Nest, index: int) -> str:
-    paths = list(tf.__internal__.nest.yield_flat_paths(batch))
+    paths = tf_internals.leaf_paths(batch)
     return "/".join(map(str, paths[index])) or "The step"
 
 
-@modes.without_autograph
-def _count_after(results: list[Any], checks: list[tf.Operation]) -> tf.Tensor:
+@control.without_autograph
+def _count_after(results: list[Any], checked: list[tf.Operation]) -> tf.Tensor:
     """Returns `len(results)`. A v1 graph runs only what its fetches depend on."""
     count = tf.constant(len(results))
     if tf.executing_eagerly():
         return count
     kinds = tf.Tensor | tf.Variable | tf.Operation
-    return modes.after(
-        [*checks, *(x for x in tf.nest.flatten(results) if isinstance(x, kinds))], count
+    return checks.after(
+        [*checked, *(x for x in tf.nest.flatten(results) if isinstance(x, kinds))], count
     )

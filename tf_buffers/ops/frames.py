@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers import modes
+from tf_buffers.ops import checks
 
 
 def begin_with(padding: str, stacks: tf.Tensor, axis: int, begins: tf.Tensor) -> tf.Tensor:
@@ -17,7 +17,7 @@ def begin_with(padding: str, stacks: tf.Tensor, axis: int, begins: tf.Tensor) ->
     """
 
     def check() -> tf.Tensor:
-        older, newest = tf.split(stacks, [stacks.shape[axis] - 1, 1], axis)
+        older, newest = tf.split(stacks, [-1, 1], axis)
         expected = newest if padding == "repeat" else tf.zeros_like(newest)
         same = _equal(older, expected)
         if stacks.dtype.is_floating:
@@ -32,8 +32,8 @@ def move_axis(tensor: tf.Tensor, source: int, target: int) -> tf.Tensor:
     """Returns `tensor` with its axis `source` moved to `target`, which is not before it."""
     if source == target:
         return tensor
-    is_word = tensor.dtype == tf.uint8 and tensor.shape[source] == 4
-    if is_word and target == tensor.shape.rank - 1 and modes.in_xla():
+    is_word = tensor.dtype == tf.uint8 and tensor.shape.as_list()[source] == 4
+    if is_word and target == tensor.shape.rank - 1 and checks.in_xla():
         return _interleave(tf.unstack(tensor, axis=source))
     order = [axis for axis in range(tensor.shape.rank) if axis != source]
     order.insert(target, source)

@@ -22,15 +22,21 @@ def select(mask: Mask, values: tf.Tensor, otherwise: Any) -> tf.Tensor:
     return tf.where(mask, values, tf.convert_to_tensor(otherwise, values.dtype))
 
 
-def dense(mask: Mask, like: tf.Tensor) -> tf.Tensor:
-    """Returns `mask` as a tensor of the shape of `like`."""
+def dense(mask: Mask, template: tf.Tensor) -> tf.Tensor:
+    """Returns `mask` as a tensor of the shape of `template`."""
     if mask is None:
-        return tf.ones_like(like, tf.bool)
-    if mask.shape.rank == like.shape.rank and mask.shape.is_compatible_with(like.shape):
+        return tf.ones_like(template, tf.bool)
+    if mask.shape.rank == template.shape.rank and mask.shape.is_compatible_with(template.shape):
         return mask
-    return tf.ensure_shape(tf.broadcast_to(mask, tf.shape(like)), like.shape)
+    return tf.ensure_shape(tf.broadcast_to(mask, tf.shape(template)), template.shape)
 
 
 def count(mask: tf.Tensor, axis: int | None = None) -> tf.Tensor:
     """Returns the number of true values, as int64."""
     return tf.reduce_sum(tf.cast(mask, tf.int64), axis)
+
+
+def keep(mask: tf.Tensor, *vectors: tf.Tensor) -> list[tf.Tensor]:
+    """Returns each of `vectors` without the entries where `mask` is false."""
+    kept = tf.reshape(tf.where(mask), [-1])
+    return [tf.gather(vector, kept) for vector in vectors]

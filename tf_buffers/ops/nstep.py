@@ -3,15 +3,16 @@
 from typing import Any
 
 import gin
+import numpy as np
 import tensorflow as tf
 
-from tf_buffers import arguments, modes, values
+from tf_buffers import validate
 from tf_buffers.elements import Nest
-from tf_buffers.ops import masks, windows
+from tf_buffers.ops import checks, control, masks, shapes, windows
 
 
 @gin.configurable(module="tf_buffers")
-@modes.without_autograph
+@control.without_autograph
 def gather_nstep(values: Nest, indices: Any, num_steps: int) -> Nest:
     """Gathers `num_steps` consecutive rows from each index, wrapping at the end.
 
@@ -39,13 +40,14 @@ def gather_nstep(values: Nest, indices: Any, num_steps: int) -> Nest:
 
 
 @gin.configurable(module="tf_buffers")
-@modes.without_autograph
+@control.without_autograph
 def nstep_returns(
     rewards: Any, discounts: Any, gamma: float | tf.Tensor, mask: Any = None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Folds n steps into one reward and one discount.
 
-    Over the k steps that `mask` keeps, with rewards r and discounts d:
+    The n-step return (Sutton and Barto, 2018, section 7.1) is `reward + discount * V`. Over
+    the k steps that `mask` keeps, with rewards r and discounts d:
 
         reward = sum over i < k of gamma^i d_0 ... d_(i-1) r_i
         discount = gamma^k d_0 ... d_(k-1)
@@ -70,24 +72,23 @@ def nstep_returns(
     if rewards.shape.rank is None or rewards.shape.rank < 2:
         raise ValueError(f"rewards has shape {rewards.shape}, but must be (batch, n).")
     if not tf.is_tensor(gamma):
-        gamma = tf.constant(arguments.real_number("gamma", gamma, 1), rewards.dtype)
+        gamma = tf.constant(validate.real_number("gamma", gamma, 1), rewards.dtype)
     discounts = tf.convert_to_tensor(discounts, dtype_hint=rewards.dtype)
-    discounts = tf.cast(_like(rewards, "discounts", discounts), rewards.dtype)
+    discounts = tf.cast(_matching(rewards, "discounts", discounts), rewards.dtype)
     if mask is not None:
-        mask = _like(rewards, "mask", tf.convert_to_tensor(mask, tf.bool))
+        mask = _matching(rewards, "mask", tf.convert_to_tensor(mask, tf.bool))
     factors = masks.select(mask, tf.cast(gamma, rewards.dtype) * discounts, 1)
     return discounted_sum(rewards, factors, mask), tf.reduce_prod(factors, 1)
 
 
 def discounted_sum(rewards: tf.Tensor, factors: tf.Tensor, mask: masks.Mask) -> tf.Tensor:
     """Sums `[batch, n, ...]` rewards, each scaled by all the `factors` before it."""
-    expand = (..., *[None] * (rewards.shape.rank - 2))
-    scales = tf.math.cumprod(factors, axis=1, exclusive=True)
-    terms = tf.cast(scales, rewards.dtype)[expand] * rewards
-    return tf.reduce_sum(masks.select(None if mask is None else mask[expand], terms, 0), 1)
+    scales = tf.cast(tf.math.cumprod(factors, axis=1, exclusive=True), rewards.dtype)
+    terms = shapes.align(scales, rewards) * rewards
+    return tf.reduce_sum(masks.select(shapes.align(mask, terms), terms, 0), 1)
 
 
-def _like(rewards: tf.Tensor, name: str, tensor: tf.Tensor) -> tf.Tensor:
+def _matching(rewards: tf.Tensor, name: str, tensor: tf.Tensor) -> tf.Tensor:
     if not tensor.shape.is_compatible_with(rewards.shape[:2]):
         raise ValueError(
             f"{name} has shape {tensor.shape}, but must be {rewards.shape[:2]}, like "
@@ -97,24 +98,31 @@ def _like(rewards: tf.Tensor, name: str, tensor: tf.Tensor) -> tf.Tensor:
         return tensor
     same = tf.reduce_all(tf.equal(tf.shape(tensor), tf.shape(rewards)[:2]))
     message = f"{name} must match the first two axes of rewards, but has shape"
-    return modes.after(modes.require(same, message, tf.shape(tensor)), tensor)
+    return checks.after(checks.require(same, message, tf.shape(tensor)), tensor)
 
 
 def _positions(rings: list[tf.Tensor], indices: Any, num_steps: int) -> tf.Tensor:
     """Checks the arguments of `gather_nstep`, and returns the rows to gather."""
-    num_steps = arguments.whole_number("num_steps", num_steps)
-    shapes = [ring.shape for ring in rings]
-    known = {shape[0] for shape in shapes if shape.rank} - {None}
-    if not rings or len(known) > 1 or any(shape.rank == 0 for shape in shapes):
-        raise ValueError(f"values must share their first axis, but have shapes {shapes}.")
+    num_steps = validate.whole_number("num_steps", num_steps)
+    sizes = [ring.shape for ring in rings]
+    known = {shape.as_list()[0] for shape in sizes if shape.rank} - {None}
+    if not rings or len(known) > 1 or any(shape.rank == 0 for shape in sizes):
+        raise ValueError(f"values must share their first axis, but have shapes {sizes}.")
     if known and num_steps > min(known):
         raise ValueError(f"num_steps is {num_steps}, but the ring has {min(known)} rows.")
-    size = tf.cast(values.size(rings[0], 0), tf.int64)
-    starts = tf.convert_to_tensor(values.indices("indices", indices))
-    checks = modes.require(
+    size = tf.cast(min(known) if known else tf.shape(rings[0])[0], tf.int64)
+    if isinstance(indices, np.ndarray) and np.array_equal(indices, indices // 1):
+        indices = indices.astype(np.int64)  # Whole floats pass, as they do for a buffer.
+    starts = tf.convert_to_tensor(indices, dtype_hint=tf.int64)
+    if not starts.dtype.is_integer:
+        raise TypeError(f"indices must be integers, but got {starts.dtype.name}.")
+    if starts.shape.rank not in (None, 1):
+        raise ValueError(f"indices has shape {starts.shape}, but must be (batch,).")
+    starts = tf.ensure_shape(tf.cast(starts, tf.int64), [None])
+    checked = checks.require(
         tf.reduce_all((starts >= 0) & (starts < size)) & (num_steps <= size),
         "indices and num_steps must fit in the ring. Its size, and the indices:",
         size,
         starts,
     )
-    return windows.ring_positions(modes.after(checks, starts), num_steps, size)
+    return windows.ring_positions(checks.after(checked, starts), num_steps, size)

@@ -5,6 +5,23 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 
+def known_size(tensor: tf.Tensor, axis: int = 0) -> int | None:
+    """Returns the length of an axis if it is known before the graph runs, also in v1 programs."""
+    return tf.compat.dimension_value(tensor.shape[axis])
+
+
+def at_most(size: int | tf.Tensor, limit: int) -> int | tf.Tensor:
+    """Returns the smaller of two sizes, as an int if it is known."""
+    return min(size, limit) if isinstance(size, int) else tf.minimum(size, limit)
+
+
+def align(outer: tf.Tensor | None, tensor: tf.Tensor) -> tf.Tensor | None:
+    """Returns `outer`, which has the leading axes of `tensor`, so that it broadcasts with it."""
+    if outer is None or outer.shape.rank == tensor.shape.rank:
+        return outer
+    return outer[(..., *[None] * (tensor.shape.rank - outer.shape.rank))]
+
+
 def reshape_inner(tensor: tf.Tensor, outer_rank: int, inner: Sequence[int]) -> tf.Tensor:
     """Returns `tensor` with the shape `inner` after its first `outer_rank` axes."""
     outer = tensor.shape[:outer_rank].as_list()

@@ -1,8 +1,12 @@
 """Positions and masks of runs of consecutive steps."""
 
+from collections.abc import Callable
+
 import tensorflow as tf
 
 from tf_buffers.elements import FIRST, LAST
+
+_VISITED_AT_ONCE = 256
 
 
 def ring_positions(starts: tf.Tensor, length: int | tf.Tensor, size: int) -> tf.Tensor:
@@ -19,4 +23,33 @@ def same_episode(step_types: tf.Tensor) -> tf.Tensor:
 
 def ranges(starts: tf.Tensor, lengths: tf.Tensor) -> tf.Tensor:
     """Returns `range(start, start + length)` for each pair, one after another."""
-    return tf.ragged.range(starts, starts + lengths).flat_values
+    one = tf.constant(1, tf.int64)
+    return tf.raw_ops.RaggedRange(starts=starts, limits=starts + lengths, deltas=one)[1]
+
+
+def count_up_to(rising: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Returns how many entries of the vector `rising` are at most each of `[n]` values."""
+    counts = tf.raw_ops.UpperBound(
+        sorted_inputs=tf.expand_dims(rising, 0), values=tf.expand_dims(values, 0), out_type=tf.int64
+    )
+    return tf.squeeze(counts, 0)
+
+
+def visit_ranges(
+    starts: tf.Tensor, stops: tf.Tensor, visit: Callable[[tf.Tensor, tf.Tensor], None]
+) -> None:
+    """Calls `visit(owners, values)` on every value of some ranges, with its range's index.
+
+    The work follows the ranges' total, in chunks of a static size. Values may repeat.
+    """
+    lengths = tf.maximum(stops - starts, 0)
+    ends, total = tf.cumsum(lengths), tf.reduce_sum(lengths)
+
+    def visit_chunk(first: tf.Tensor) -> list[tf.Tensor]:
+        indices = tf.minimum(first + tf.range(_VISITED_AT_ONCE, dtype=tf.int64), total - 1)
+        owners = count_up_to(ends, indices)
+        visit(owners, indices + tf.gather(stops - ends, owners))
+        return [first + _VISITED_AT_ONCE]
+
+    zero = tf.constant(0, tf.int64)
+    tf.while_loop(lambda first: first < total, visit_chunk, [zero], parallel_iterations=1)

@@ -3,14 +3,15 @@
 import abc
 
 from tf_buffers.elements import Nest
+from tf_buffers.inputs.fields import Fields
 from tf_buffers.ops import masks
-from tf_buffers.specs import Fields
-from tf_buffers.storage.slots import Positions, StartRule
-from tf_buffers.storage.steps import Steps
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.starts import StartRule
+from tf_buffers.tables.steps import Steps
 
 
 class Reader(abc.ABC):
-    """A frozen description. The state that its rule needs is built by the writer's."""
+    """A frozen description. The state that its rule needs is built by the buffer."""
 
     @abc.abstractmethod
     def _rule(self, fields: Fields) -> StartRule:

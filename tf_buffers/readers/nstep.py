@@ -5,13 +5,15 @@ import dataclasses
 import gin
 import tensorflow as tf
 
-from tf_buffers import arguments
-from tf_buffers.elements import Nest, NStepTransition
-from tf_buffers.ops import masks, nstep, windows
+from tf_buffers import validate
+from tf_buffers.elements import LAST, Nest, NStepTransition
+from tf_buffers.inputs.fields import Fields
+from tf_buffers.inputs.nests import child
+from tf_buffers.ops import masks, nstep, shapes, windows
 from tf_buffers.readers.base import Reader
-from tf_buffers.specs import Fields, child
-from tf_buffers.storage.slots import Positions, StartRule
-from tf_buffers.storage.steps import Steps
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.starts import StartRule
+from tf_buffers.tables.steps import Steps
 
 _FOLDED = ("observation", "action", "reward", "discount")
 
@@ -21,13 +23,19 @@ _FOLDED = ("observation", "action", "reward", "discount")
 class NStepReader(Reader):
     """Reads an `NStepTransition` over k steps: `n`, or fewer where the episode ends.
 
-    With stored rewards r and discounts d:
+    The n-step return (Sutton and Barto, 2018, section 7.1) is `reward + discount *
+    V(next_observation)`. With stored rewards r and discounts d:
 
         reward = sum over i < k of gamma^i d_0 ... d_(i-1) r_i
         discount = gamma^k d_0 ... d_(k-1)
 
     `next_observation` is k steps on. So a transition that meets a time limit
     bootstraps from the episode's final observation, and never from the next episode.
+    A step whose discounts are all 0 needs no next observation: if its episode ends with no
+    boundary, as in offline logs, it still counts, and `next_observation` repeats its own.
+
+    Several agents may each have a discount. It then has the structure of the reward, and the
+    reward's leading axes.
 
     Attributes:
         n: the most steps to fold into one transition.
@@ -38,8 +46,8 @@ class NStepReader(Reader):
     gamma: float
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "n", arguments.whole_number("n", self.n))
-        object.__setattr__(self, "gamma", arguments.real_number("gamma", self.gamma, 1))
+        object.__setattr__(self, "n", validate.whole_number("n", self.n))
+        object.__setattr__(self, "gamma", validate.real_number("gamma", self.gamma, 1))
 
     def _rule(self, fields: Fields) -> StartRule:
         fields.need_episodes(repr(self), 'use WindowReader with episodes="cross"')
@@ -52,33 +60,54 @@ class NStepReader(Reader):
                     f"{self!r} needs {field.name} to be a float, but it is "
                     f"{field.dtype.name}. Change its dtype in data_spec."
                 )
-            if index in found["discount"] and (field.shape or len(field.path) > 1):
-                raise ValueError(
-                    f"{self!r} needs one discount per step, but {field.name} has shape "
-                    f"{field.shape}. Make discount a scalar in data_spec."
-                )
-        return StartRule(span=self.n + 1, shortest=2)
+        for index in found["reward"]:
+            _discount_of(fields, index)
+        return StartRule(span=self.n + 1, shortest=2, takes_terminal=True)
 
     def _read(self, steps: Steps, at: Positions, valid: masks.Mask) -> tuple[Nest, masks.Mask]:
-        rows = None if valid is None else valid[:, None]
+        fields, rows = steps.fields, None if valid is None else valid[:, None]
         window = steps.read(at.windows(self.n + 1), rows, "step_type", "reward", "discount")
-        # A step counts if the one after it is in the same episode.
-        counted = windows.same_episode(child(window, "step_type"))[:, 1:]
-        num_steps = masks.count(counted, 1)
-        factors = masks.select(counted, self.gamma * child(window, "discount")[:, :-1], 1)
+        leaves, step_types = fields.flatten(window), child(window, "step_type")
+        in_episode = windows.same_episode(step_types)
+        # A step counts if the one after it is in the same episode, or if it needs none.
+        followed = in_episode[:, 1:]
+        terminal = steps.is_terminal(leaves, 2) & tf.not_equal(step_types, LAST)
+        counted = followed | (in_episode & terminal)[:, :-1]
+
+        factors, folded = {}, list(leaves)
+        for index in fields.under("discount"):
+            discounts = self.gamma * leaves[index][:, :-1]
+            factors[index] = masks.select(shapes.align(counted, discounts), discounts, 1)
+            product = tf.reduce_prod(factors[index], 1)
+            folded[index] = masks.select(shapes.align(valid, product), product, 0)
+        for index in fields.under("reward"):
+            own = factors[_discount_of(fields, index)]
+            folded[index] = nstep.discounted_sum(leaves[index][:, :-1], own, counted)
 
         first = steps.pick(window, at, 0, valid)
-        last = steps.pick(window, at, num_steps, valid, "observation")
+        last = steps.pick(window, at, masks.count(followed, 1), valid, "observation")
+        folded = fields.pack(folded)
         transition = NStepTransition(
             observation=child(first, "observation"),
             action=child(first, "action"),
-            reward=tf.nest.map_structure(
-                lambda rewards: nstep.discounted_sum(rewards[:, :-1], factors, counted),
-                child(window, "reward"),
-            ),
-            discount=masks.select(valid, tf.reduce_prod(factors, 1), 0),
+            reward=child(folded, "reward"),
+            discount=child(folded, "discount"),
             next_observation=child(last, "observation"),
-            num_steps=tf.cast(num_steps, tf.int32),
-            extras={name: child(first, name) for name in steps.fields.names if name not in _FOLDED},
+            num_steps=tf.reduce_sum(tf.cast(counted, tf.int32), 1),
+            extras={name: child(first, name) for name in fields.names if name not in _FOLDED},
         )
         return transition, masks.dense(valid, at.step)
+
+
+def _discount_of(fields: Fields, reward_index: int) -> int:
+    """Returns the index of the discount that goes with a reward."""
+    reward = fields[reward_index]
+    for index in fields.under("discount"):
+        path, shape = fields[index].path[1:], fields[index].shape
+        if reward.path[1 : 1 + len(path)] == path and reward.shape[: len(shape)] == shape:
+            return index
+    discounts = ", ".join(f"{fields[i].name} {fields[i].shape}" for i in fields.under("discount"))
+    raise ValueError(
+        f"{reward.name} has shape {reward.shape}, and no discount goes with it: {discounts}. Give "
+        "one discount per step, or discounts with the reward's structure and leading axes."
+    )

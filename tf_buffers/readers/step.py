@@ -4,13 +4,14 @@ import dataclasses
 
 import gin
 
-from tf_buffers import arguments
+from tf_buffers import validate
 from tf_buffers.elements import Nest
+from tf_buffers.inputs.fields import Fields
 from tf_buffers.ops import masks
 from tf_buffers.readers.base import Reader
-from tf_buffers.specs import Fields
-from tf_buffers.storage.slots import Positions, StartRule
-from tf_buffers.storage.steps import Steps
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.starts import StartRule
+from tf_buffers.tables.steps import Steps
 
 
 @gin.configurable(module="tf_buffers")
@@ -25,7 +26,7 @@ class StepReader(Reader):
     include_boundary: bool = True
 
     def __post_init__(self) -> None:
-        arguments.one_of("include_boundary", self.include_boundary, (True, False))
+        validate.one_of("include_boundary", self.include_boundary, (True, False))
 
     def _rule(self, fields: Fields) -> StartRule:
         if self.include_boundary:

@@ -4,13 +4,15 @@ import dataclasses
 
 import gin
 
-from tf_buffers import arguments
+from tf_buffers import validate
 from tf_buffers.elements import Nest
+from tf_buffers.inputs.fields import Fields
+from tf_buffers.inputs.nests import child
 from tf_buffers.ops import masks, windows
 from tf_buffers.readers.base import Reader
-from tf_buffers.specs import Fields, child
-from tf_buffers.storage.slots import Positions, StartRule
-from tf_buffers.storage.steps import Steps
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.starts import StartRule
+from tf_buffers.tables.steps import Steps
 
 
 @gin.configurable(module="tf_buffers")
@@ -32,9 +34,9 @@ class WindowReader(Reader):
     stride: int = dataclasses.field(default=1, kw_only=True)
 
     def __post_init__(self) -> None:
-        arguments.one_of("episodes", self.episodes, ("within", "pad", "cross"))
+        validate.one_of("episodes", self.episodes, ("within", "pad", "cross"))
         for name in ("length", "stride"):
-            object.__setattr__(self, name, arguments.whole_number(name, getattr(self, name)))
+            object.__setattr__(self, name, validate.whole_number(name, getattr(self, name)))
 
     def _rule(self, fields: Fields) -> StartRule:
         if self.episodes == "cross":

@@ -1,21 +1,23 @@
 """The sampler that draws every item once."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import gin
-import numpy as np
 import tensorflow as tf
 
-from tf_buffers import modes
-from tf_buffers.ops import masks
-from tf_buffers.samplers.base import Draw, Draws, Sampler
-from tf_buffers.storage import archive, memory, table
-from tf_buffers.storage.archive import Saved
-from tf_buffers.storage.items import Items
-from tf_buffers.storage.random import Stream
-from tf_buffers.storage.starts import Drawable
+from tf_buffers.ops import checks, masks
+from tf_buffers.runtime import access
+from tf_buffers.runtime.random import Stream
+from tf_buffers.runtime.saved_state import SavedList
+from tf_buffers.runtime.variables import Variables
+from tf_buffers.samplers.base import Sampler, SamplerState
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.items import Drawable, Items
+
+# How many ids to look at in one go, once a batch's worth has not been enough.
+_WIDE_LOOK = 4096
 
 
 @gin.configurable(module="tf_buffers")
@@ -31,8 +33,8 @@ class EpochSampler(Sampler):
 
     _format_name = "epoch"
 
-    def _draws(self, items: Items) -> Draws:
-        return _EpochDraws(items)
+    def _build(self, variables: Variables, items: Items) -> "Epochs":
+        return Epochs(variables, items)
 
 
 class _Order(NamedTuple):
@@ -42,59 +44,77 @@ class _Order(NamedTuple):
     end: tf.Tensor
 
 
-class _EpochDraws(Draws):
+class Epochs(SamplerState):
     """Keeps the epoch of `sample` in `_order`, where `_next` up to `_end` remain."""
 
-    has_passes = True
+    def __init__(self, variables: Variables, items: Items):
+        super().__init__(variables, items)
+        self._capacity = items.index.capacity
+        self._order = variables.create("sampler.order", [self._capacity], tf.int64)
+        self._next = variables.create("sampler.next", [], tf.int64)
+        self._end = variables.create("sampler.end", [], tf.int64)
+        variables.saved.append(
+            SavedList(
+                "epoch", self._capacity, lambda: self._end - self._next, self._remaining, self._list
+            )
+        )
 
-    def __init__(self, items: Items):
-        super().__init__(items)
-        self._capacity = items.slots.capacity
-        self._order = memory.variable("order", [self._capacity], tf.int64)
-        self._next = memory.variable("next", [], tf.int64)
-        self._end = memory.variable("end", [], tf.int64)
+    def draw(
+        self, drawable: Drawable, batch_size: int | tf.Tensor, stream: Stream
+    ) -> tuple[Positions, tf.Tensor]:
+        def take() -> tuple[tf.Tensor, tf.Tensor]:
+            return self._take(drawable, self._epoch(), self._next.value(), batch_size)
 
-    def draw(self, drawable: Drawable, batch_size: int | tf.Tensor, stream: Stream) -> Draw:
-        place = self._skip_evicted(drawable, batch_size)
-        table.assign(self._next, place)
-        is_over = (place >= self._end) & (drawable.count > 0)
-        modes.when(is_over, lambda: self._begin_epoch(drawable, stream))
-        drawn, place = self._take(drawable, self._epoch(), self._next.value(), batch_size)
-        table.assign(self._next, place)
-        return drawn
+        def take_from_new_epoch(*_: tf.Tensor) -> list[tf.Tensor]:
+            ids = self.begin_pass(drawable, stream)
+            self._list(tf.range(tf.size(ids, tf.int64)), ids)
+            access.fill(self._next, 0)
+            access.assign(self._end, drawable.count)
+            return [tf.constant(False), *take()]
+
+        has_items = drawable.count > 0
+        ids, place = take()
+        # A loop of at most one turn, for the reason that `control.when` gives.
+        start = [(ids[0] < 0) & has_items, ids, place]
+        _, ids, place = tf.while_loop(lambda is_over, *_: is_over, take_from_new_epoch, start)
+        access.assign(self._next, tf.where(has_items, place, self._next))
+        return self._index.locate(ids), ids >= 0
 
     def begin_pass(self, drawable: Drawable, stream: Stream) -> tf.Tensor:
+        """Returns the ids for a fresh pass over the drawable items."""
         # XLA needs a static size. The first random numbers are the same at any size.
-        size = self._capacity if modes.in_xla() else tf.cast(drawable.count, tf.int32)
+        size = self._capacity if checks.in_xla() else tf.cast(drawable.count, tf.int32)
         is_item = tf.range(tf.cast(size, tf.int64)) < drawable.count
         keys = masks.select(is_item, stream.integers([size], tf.int64.max), -1)
         # A sort, because no shuffle compiles.
         shuffled = tf.cast(tf.math.top_k(keys, size).indices, tf.int64)
-        return self._items.slots.ids(drawable.nth(shuffled))
+        return self._index.ids(drawable.nth(shuffled))
 
     def continue_pass(
         self, drawable: Drawable, ids: tf.Tensor, place: tf.Tensor, batch_size: int | tf.Tensor
-    ) -> tuple[Draw, tf.Tensor]:
+    ) -> tuple[Positions, tf.Tensor, tf.Tensor]:
+        """Is `draw` from a pass's `ids`, and returns the next `place` too."""
         order = _Order(lambda places: tf.gather(ids, places), tf.size(ids, tf.int64))
-        return self._take(drawable, order, place, batch_size)
+        batch, place = self._take(drawable, order, place, batch_size)
+        return self._index.locate(batch), batch >= 0, place
 
-    def _begin_epoch(self, drawable: Drawable, stream: Stream) -> None:
-        ids = self.begin_pass(drawable, stream)
-        table.scatter(self._order, tf.range(tf.size(ids, tf.int64)), ids)
-        table.assign(self._next, tf.constant(0, tf.int64))
-        table.assign(self._end, drawable.count)
+    def clear(self) -> None:
+        access.fill(self._next, 0)
+        access.fill(self._end, 0)
 
     def _epoch(self) -> _Order:
-        return _Order(lambda places: table.gather(self._order, places), self._end.value())
+        return _Order(lambda places: access.gather(self._order, places), self._end.value())
 
     def _take(
         self, drawable: Drawable, order: _Order, place: tf.Tensor, batch_size: int | tf.Tensor
-    ) -> tuple[Draw, tf.Tensor]:
-        """Returns the next batch that is not evicted from `place` on, and the place after it."""
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the next batch of ids that are not evicted, or -1, and the place after it."""
         wanted = tf.cast(batch_size, tf.int64)
 
-        def fill(place: tf.Tensor, filled: tf.Tensor, batch: tf.Tensor) -> tuple:
-            ids, live = self._look(drawable, order, place, batch_size)
+        def fill(
+            width: int | tf.Tensor, place: tf.Tensor, filled: tf.Tensor, batch: tf.Tensor
+        ) -> tuple:
+            ids, live = self._look(drawable, order, place + tf.range(width, dtype=tf.int64))
             ahead = filled + tf.cumsum(tf.cast(live, tf.int64), exclusive=True)
             passed = ahead < wanted
             targets = masks.select(live & passed, ahead, wanted)
@@ -105,49 +125,22 @@ class _EpochDraws(Draws):
         empty = tf.fill([batch_size + 1], tf.constant(-1, tf.int64))
         place, _, batch = tf.while_loop(
             lambda place, filled, _: (place < order.end) & (filled < wanted),
-            fill,
-            (place, tf.constant(0, tf.int64), empty),
+            lambda *state: fill(min(_WIDE_LOOK, self._capacity), *state),
+            fill(wanted, place, tf.constant(0, tf.int64), empty),
         )
-        return Draw(self._items.slots.locate(batch[:-1]), batch[:-1] >= 0), place
-
-    def _skip_evicted(self, drawable: Drawable, batch_size: int | tf.Tensor) -> tf.Tensor:
-        """Returns the epoch's next place, moved on while a whole batch from it is gone."""
-        order = self._epoch()
-
-        def skip(place: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            found = tf.reduce_any(self._look(drawable, order, place, batch_size)[1])
-            return tf.where(found, place, place + tf.cast(batch_size, tf.int64)), found
-
-        start = (self._next.value(), tf.constant(False))
-        return tf.while_loop(lambda place, found: (place < order.end) & ~found, skip, start)[0]
+        return batch[:-1], place
 
     def _look(
-        self, drawable: Drawable, order: _Order, place: tf.Tensor, count: int | tf.Tensor
+        self, drawable: Drawable, order: _Order, places: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns `count` ids from `place` on, and which of them can be drawn."""
-        places = place + tf.range(tf.cast(count, tf.int64))
-        ids = order.ids_at(tf.minimum(places, order.end - 1))
-        return ids, (places < order.end) & drawable.contains(self._items.slots.locate(ids))
+        """Returns the ids at `places`, and which of them can be drawn."""
+        ids = order.ids_at(tf.maximum(tf.minimum(places, order.end - 1), 0))
+        return ids, (places < order.end) & drawable.contains(self._index.locate(ids))
 
-    def clear(self) -> None:
-        table.assign(self._end, tf.constant(0, tf.int64))
+    def _remaining(self, offsets: tf.Tensor) -> tf.Tensor:
+        ids, live = self._look(self.drawable(), self._epoch(), self._next + offsets)
+        return ids[live]
 
-    def export(self) -> dict[str, Iterator[tf.Tensor]]:
-        return {"epoch": self._remaining()}
-
-    def _remaining(self) -> Iterator[tf.Tensor]:
-        drawable, order, first = self._items.drawable(), self._epoch(), int(self._next)
-        for part in archive.parts(max(int(order.end) - first, 0)):
-            ids, live = self._look(drawable, order, first + part.start, part.stop - part.start)
-            yield ids[live]
-
-    def check(self, saved: Saved, size: int) -> None:
-        if "epoch" in saved and saved.expect("epoch", np.int64, [None])[0] > size:
-            raise saved.damaged("epoch", "it lists more items than were saved")
-
-    def restore(self, saved: Saved) -> None:
-        remaining = saved.shape("epoch")[0] if "epoch" in saved else 0
-        for part in archive.parts(remaining) if remaining else ():
-            table.scatter(self._order, tf.range(part.start, part.stop), saved.rows("epoch", part))
-        table.assign(self._next, tf.constant(0, tf.int64))
-        table.assign(self._end, tf.constant(remaining, tf.int64))
+    def _list(self, places: tf.Tensor, ids: tf.Tensor) -> None:
+        access.scatter(self._order, places, ids)
+        access.assign(self._end, tf.reduce_max(places) + 1)

@@ -1,23 +1,25 @@
 """The sampler that favours items by their priority."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import gin
-import numpy as np
 import tensorflow as tf
 
-from tf_buffers import arguments, values
-from tf_buffers.ops import masks, scans
-from tf_buffers.samplers.base import Draw, Draws, Sampler
-from tf_buffers.specs import Field
-from tf_buffers.storage import memory, table
-from tf_buffers.storage.archive import Saved
-from tf_buffers.storage.items import Items
-from tf_buffers.storage.random import Stream
-from tf_buffers.storage.slots import Placed, Positions
-from tf_buffers.storage.starts import Drawable
-from tf_buffers.storage.trees import SumTree
+from tf_buffers import validate
+from tf_buffers.inputs import conversion
+from tf_buffers.inputs.fields import Field
+from tf_buffers.ops import checks, masks, scans
+from tf_buffers.runtime import access
+from tf_buffers.runtime.random import Stream
+from tf_buffers.runtime.saved_state import SavedPerItem
+from tf_buffers.runtime.variables import Variables
+from tf_buffers.samplers.base import Sampler, SamplerState
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.items import Arrivals, Drawable, Items
+from tf_buffers.tables.trees import SumTree
+
+_BETA = Field("beta", tf.float32)
 
 # At this power, 2^63 of the largest float32 still add up to a finite float64.
 _LARGEST_ALPHA = 7
@@ -26,11 +28,13 @@ _LARGEST_ALPHA = 7
 @gin.configurable(module="tf_buffers")
 @dataclasses.dataclass(frozen=True, eq=False)
 class PrioritizedSampler(Sampler):
-    """Draws with replacement, in proportion to `(|priority| + epsilon) ** alpha`.
+    """Proportional prioritized replay (Schaul et al., 2016), with replacement.
 
-    An item's priority is that of its first step. A step added without a finite one
-    gets the largest seen so far, which is 1 at first. An item's importance weight is
-    `(N * probability) ** -beta`, divided by the largest in its batch.
+        probability = (|priority| + epsilon) ** alpha / the sum of that over N drawable items
+        weight = (N * probability) ** -beta / the largest of that in the batch
+
+    An item's priority is that of its first step. One that is added without a finite
+    priority gets the largest seen so far, which is 1 at first.
 
     Attributes:
         alpha: how much priorities count; 0 is uniform.
@@ -47,115 +51,122 @@ class PrioritizedSampler(Sampler):
     _format_name = "prioritized"
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "alpha", arguments.real_number("alpha", self.alpha, _LARGEST_ALPHA)
-        )
-        object.__setattr__(self, "epsilon", arguments.real_number("epsilon", self.epsilon))
+        object.__setattr__(self, "alpha", validate.real_number("alpha", self.alpha, _LARGEST_ALPHA))
+        object.__setattr__(self, "epsilon", validate.real_number("epsilon", self.epsilon))
         if not (callable(self.beta) or tf.is_tensor(self.beta)):
-            object.__setattr__(self, "beta", arguments.real_number("beta", self.beta))
+            object.__setattr__(self, "beta", validate.real_number("beta", self.beta))
 
-    def _draws(self, items: Items) -> Draws:
-        return _PrioritizedDraws(self, items)
+    def _build(self, variables: Variables, items: Items) -> "Priorities":
+        return Priorities(variables, items, self)
 
     def _layout(self) -> list[object]:
         return [self._format_name, self.alpha, self.epsilon]
 
+    def _varying_beta(self) -> conversion.Value | None:
+        """Returns `beta` as it is now, or None if it is a constant."""
+        if isinstance(self.beta, float):
+            return None
+        beta = conversion.reals("beta", self.beta() if callable(self.beta) else self.beta)
+        if conversion.rank(beta) != 0:
+            beta = conversion.conform(beta, _BETA, ())
+        return tf.stop_gradient(beta) if isinstance(beta, tf.Tensor) else beta
 
-class _PrioritizedDraws(Draws):
+
+def checked_beta(beta: tf.Tensor | None) -> tf.Tensor | None:
+    """Returns `beta`, or raises that it is not a number from 0 up. Under XLA that becomes 0."""
+    if beta is None:
+        return None
+    good = (beta >= 0) & tf.math.is_finite(beta)
+    checked = checks.require(good, "beta must be finite and not negative, but got", beta)
+    return masks.select(checks.verdict(good), checks.after(checked, beta), 0)
+
+
+class Priorities(SamplerState):
     """Every row keeps its priority. The tree holds its share only while it is drawable."""
 
-    has_priorities = True
-
-    def __init__(self, sampler: PrioritizedSampler, items: Items):
-        super().__init__(items)
+    def __init__(self, variables: Variables, items: Items, sampler: PrioritizedSampler):
+        super().__init__(variables, items)
         self._sampler = sampler
-        self._spare = items.slots.capacity  # The row that takes masked writes.
-        self._priorities = memory.variable("priorities", [self._spare + 1], tf.float32)
-        self._largest = memory.variable("largest", [], tf.float32, 1)
-        self._tree = SumTree(items.slots.capacity, tf.float64)
+        self._spare = size = items.index.capacity  # The row that takes masked writes.
+        self._priorities = variables.create("sampler.priorities", [size + 1], tf.float32)
+        self._largest = variables.create(
+            "sampler.largest", [], tf.float32, 1, saved_as="largest_priority"
+        )
+        self._tree = SumTree(variables, "sampler.tree", size, tf.float64)
+        variables.saved.append(
+            SavedPerItem(
+                {"priorities": tf.float32},
+                lambda at: [access.gather(self._priorities, self._index.rows(at))],
+                lambda at, values: access.scatter(self._priorities, self._index.rows(at), values),
+                default=1,
+            )
+        )
 
-    def draw(self, drawable: Drawable, batch_size: int | tf.Tensor, stream: Stream) -> Draw:
+    def draw(
+        self, drawable: Drawable, batch_size: int | tf.Tensor, stream: Stream
+    ) -> tuple[Positions, None]:
         rows, _ = self._tree.find(stream.fractions([batch_size]) * self._tree.total())
-        return Draw(self._items.slots.occupants(rows), None)
+        return self._index.occupants(rows), None
 
     def mass(self, drawable: Drawable) -> tf.Tensor:
         return self._tree.total()
 
     def shares(self, at: Positions) -> tf.Tensor:
-        return self._tree.get(self._items.slots.rows(at))
+        return self._tree.get(self._index.rows(at))
 
-    def beta(self) -> tf.Tensor:
-        beta = self._sampler.beta
-        beta = values.reals("beta", beta() if callable(beta) else beta)
-        return (
-            beta if values.rank(beta) == 0 else values.conform(beta, Field("beta", tf.float32), ())
-        )
+    def weights(self, probabilities: tf.Tensor, varying_beta: tf.Tensor | None) -> tf.Tensor:
+        """Returns `probabilities ** -beta` over its largest; 0 where a probability is 0."""
+        beta = self._sampler.beta if isinstance(self._sampler.beta, float) else varying_beta
+        possible = probabilities > 0
+        smallest = tf.reduce_min(masks.select(possible, probabilities, 1))
+        return masks.select(possible, tf.pow(smallest / probabilities, beta), 0)
 
-    def record(self, placed: Placed, priority: tf.Tensor | None) -> None:
-        if priority is None:
-            priority = tf.fill(tf.shape(placed.rows), self._largest)
+    def record(self, arrivals: Arrivals) -> None:
+        if arrivals.priority is None:
+            priority = tf.fill(tf.shape(arrivals.rows), self._largest)
         else:
-            priority = self._with_defaults(tf.abs(priority), placed.given)
-        table.scatter(
-            self._priorities, masks.select(placed.held, placed.rows, self._spare), priority
-        )
-        self._refresh(self._items.changed(placed))
+            priority = self._with_defaults(tf.abs(arrivals.priority), arrivals.given)
+        rows = masks.select(arrivals.held, arrivals.rows, self._spare)
+        access.scatter(self._priorities, rows, priority)
+        arrivals.visit_changed(self.refresh)
 
     def _with_defaults(self, priority: tf.Tensor, given: masks.Mask) -> tf.Tensor:
         """Replaces what is not finite by the largest priority up to its time step."""
         usable = masks.both(given, tf.math.is_finite(priority))
         peaks = tf.reduce_max(masks.select(usable, priority, 0), -1, keepdims=True)
         earlier, largest = scans.running_max(self._largest.value()[None], peaks)
-        table.assign(self._largest, largest[0])
+        access.assign(self._largest, largest[0])
         return tf.where(usable, priority, tf.maximum(earlier, peaks))
 
     def update(self, at: Positions, priorities: tf.Tensor, mask: tf.Tensor) -> None:
-        rows = self._items.slots.rows(at)
+        """Sets the priorities of items where `mask` is true; there they are held."""
+        rows = self._index.rows(at)
         targets = masks.select(mask, rows, self._spare)
         priorities = masks.select(mask, tf.abs(priorities), 0)
         # Zeros and then a maximum, so that the largest of repeats wins.
-        table.scatter(self._priorities, targets, tf.zeros_like(priorities))
+        access.scatter(self._priorities, targets, tf.zeros_like(priorities))
         tf.raw_ops.ResourceScatterMax(
             resource=self._priorities.handle, indices=targets, updates=priorities
         )
         self.raise_default(tf.reduce_max(priorities))
-        self._refresh(rows)
+        self.refresh(rows)
 
     def raise_default(self, priority: tf.Tensor) -> tf.Tensor:
+        """Makes the priority of new items at least `priority`, and returns it."""
         largest = tf.maximum(self._largest, priority)
-        table.assign(self._largest, largest)
+        access.assign(self._largest, largest)
         return largest
 
-    def _refresh(self, rows: tf.Tensor) -> None:
-        """Brings the tree up to date with the priorities and drawability of `rows`."""
-        priorities = tf.cast(table.gather(self._priorities, rows), tf.float64)
+    def refresh(self, rows: tf.Tensor) -> None:
+        priorities = tf.cast(access.gather(self._priorities, rows), tf.float64)
         shares = (priorities + self._sampler.epsilon) ** self._sampler.alpha
-        drawable = self._items.drawable().contains(self._items.slots.occupants(rows))
+        drawable = self.drawable().contains(self._index.occupants(rows))
         self._tree.set(rows, masks.select(drawable, shares, 0))
+
+    def move(self, old_rows: tf.Tensor, new_rows: tf.Tensor) -> None:
+        access.scatter(self._priorities, new_rows, access.gather(self._priorities, old_rows))
+        self.clear()
+        self.refresh(new_rows)
 
     def clear(self) -> None:
         self._tree.reset()
-
-    def export(self) -> dict[str, Iterator[tf.Tensor]]:
-        return {"largest_priority": iter([self._largest.value()])}
-
-    def export_steps(self, at: Positions) -> dict[str, tf.Tensor]:
-        return {"priorities": table.gather(self._priorities, self._items.slots.rows(at))}
-
-    def check(self, saved: Saved, size: int) -> None:
-        if "priorities" in saved:
-            saved.expect("priorities", np.float32, [size])
-            saved.expect("largest_priority", np.float32, [])
-
-    def restore(self, saved: Saved) -> None:
-        self.clear()
-        table.assign(
-            self._largest, saved.read("largest_priority") if "priorities" in saved else 1.0
-        )
-
-    def restore_steps(self, at: Positions, saved: Saved, part: slice) -> None:
-        rows = self._items.slots.rows(at)
-        has_own = "priorities" in saved
-        priorities = saved.rows("priorities", part) if has_own else tf.ones_like(rows, tf.float32)
-        table.scatter(self._priorities, rows, priorities)
-        self._refresh(rows)

@@ -9,15 +9,12 @@ from typing import Any
 import gin
 import tensorflow as tf
 
-from tf_buffers import arguments, values
+from tf_buffers import validate
 from tf_buffers.elements import Nest
-from tf_buffers.ops import admission, masks, ranking, shapes
-from tf_buffers.specs import Field, Fields
-from tf_buffers.storage.counters import Counters
-from tf_buffers.storage.ranked import Ranked
-from tf_buffers.storage.slots import Slots
-from tf_buffers.storage.trajectory_log import Policy
-from tf_buffers.writers.base import Writer
+from tf_buffers.inputs import conversion
+from tf_buffers.inputs.fields import Field, Fields
+from tf_buffers.ops import masks, ranking, shapes
+from tf_buffers.writers.base import Ranker, Writer
 
 
 @gin.configurable(module="tf_buffers")
@@ -43,7 +40,7 @@ class MaxValueWriter(Writer):
     _format_name = "max_value"
 
     def __post_init__(self) -> None:
-        arguments.one_of("reduction", self.reduction, ranking.REDUCTIONS)
+        validate.one_of("reduction", self.reduction, ranking.REDUCTIONS)
         if isinstance(self.rank_key, list):
             object.__setattr__(self, "rank_key", tuple(self.rank_key))
         if not (isinstance(self.rank_key, str | tuple) or callable(self.rank_key)):
@@ -57,43 +54,29 @@ class MaxValueWriter(Writer):
         key = "a function" if callable(self.rank_key) else self._field(fields)[1].describe()["path"]
         return {**super()._describe(fields), "rank_key": key, "reduction": self.reduction}
 
-    def _slots(self, fields: Fields, capacity: int, num_envs: int, counters: Counters) -> Slots:
-        if not callable(self.rank_key):
-            self._check_rank(self._field(fields)[1])
-        return Ranked(capacity, functools.partial(self._rank_items, fields), counters)
-
-    def _policy(self, fields: Fields) -> Policy:
+    def _ranker(self, fields: Fields, of_trajectories: bool) -> Ranker:
         if not callable(self.rank_key):
             field = self._field(fields)[1]
             self._check_rank(field)
-            if math.prod(field.shape) > 1:
+            if of_trajectories and math.prod(field.shape) > 1:
                 raise ValueError(
                     f"{field.name} has shape {field.shape}, but a trajectory is ranked by one "
                     "number for each step. Reduce it in a rank_key function."
                 )
-        rank = functools.partial(self._rank_trajectories, fields)
-        return Policy(ranking.eviction_keys, admission.keep_best, rank)
+        return functools.partial(self._rank, fields)
 
-    def _rank_trajectories(
-        self, fields: Fields, leaves: list[tf.Tensor], mask: tf.Tensor
-    ) -> tf.Tensor:
-        """Returns the float32 rank of each trajectory, from the steps in `mask`."""
+    def _rank(self, fields: Fields, leaves: list[tf.Tensor], mask: masks.Mask) -> tf.Tensor:
         ranks = self._values(fields, leaves)
-        if ranks.shape[1] == mask.shape[1]:
-            return ranking.reduce_ranks(ranks, mask, self.reduction)
-        if ranks.shape[1] == 1:
+        time = shapes.known_size(ranks, 1)
+        max_length = None if mask is None else shapes.known_size(mask, 1)
+        if time == 1 and max_length != 1:
             return tf.cast(ranks[:, 0], tf.float32)
-        raise ValueError(
-            f"rank_key returned {ranks.shape[1]} values for each trajectory, but must return "
-            f"one, or one for each of its max_length={mask.shape[1]} steps."
-        )
-
-    def _rank_items(self, fields: Fields, leaves: list[tf.Tensor]) -> tf.Tensor:
-        """Returns the float32 rank of each of `[batch]` items."""
-        ranks = self._values(fields, leaves)
-        if ranks.shape[1] == 1:
-            return tf.cast(ranks[:, 0], tf.float32)
-        return ranking.reduce_ranks(ranks, masks.dense(None, ranks), self.reduction)
+        if max_length not in (None, time):
+            raise ValueError(
+                f"rank_key returned {time} values for each trajectory, but must return "
+                f"one, or one for each of its max_length={max_length} steps."
+            )
+        return ranking.reduce_ranks(ranks, masks.dense(mask, ranks), self.reduction)
 
     def _values(self, fields: Fields, leaves: list[tf.Tensor]) -> tf.Tensor:
         """Returns the `[batch, time]` values that `rank_key` picks from items."""
@@ -104,9 +87,9 @@ class MaxValueWriter(Writer):
                     f"rank_key returned shape {ranks.shape}, but must return (batch,) or "
                     "(batch, time), with a known time."
                 )
-            field = Field("The result of rank_key", ranks.dtype, ranks.shape[1:])
+            field = Field("The result of rank_key", ranks.dtype, ranks.shape[1:].as_list())
             self._check_rank(field)
-            ranks = values.conform(ranks, field, [("batch", values.size(leaves[0], 0))])
+            ranks = conversion.conform(ranks, field, [("batch", conversion.size(leaves[0], 0))])
         else:
             ranks = leaves[self._field(fields)[0]]
         return shapes.reshape_inner(ranks, 1, [ranks.shape[1:].num_elements()])

@@ -1,0 +1,1 @@
+"""Specs, and the checks of users' values."""

@@ -1,0 +1,227 @@
+"""A data spec as a flat list of fields, and the way to and from its nest."""
+
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers.elements import Nest
+from tf_buffers.inputs import nests
+
+Path = tuple[Any, ...]
+
+
+class Field:
+    """One leaf of a spec: its `name` for messages, its `path` of keys, and its type."""
+
+    def __init__(self, name: str, dtype: tf.DType, shape: Sequence[int] = (), path: Path = ()):
+        self.name = name
+        self.dtype = dtype
+        self.shape = tuple(shape)
+        self.path = path
+        self.numpy_dtype = np.dtype(dtype.as_numpy_dtype)
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the field as plain JSON values."""
+        return {
+            "name": self.name,
+            "path": [str(key) for key in self.path],
+            "dtype": self.dtype.name,
+            "shape": list(self.shape),
+        }
+
+    def layout(self) -> str:
+        """Returns what a checkpoint must agree on: the path, dtype and shape."""
+        return f"{'/'.join(map(str, self.path))}: {self.dtype.name}{list(self.shape)}"
+
+
+class Fields:
+    """The leaves of a data spec, in the order of `tf.nest.flatten`.
+
+    It walks values by the spec rather than by `tf.nest`, so that a Python list can
+    be a leaf's value, any namedtuple with the right fields fits, and a mismatch is
+    reported by its path.
+
+    Attributes:
+        spec: the data spec, with a `tf.TensorSpec` at each leaf.
+    """
+
+    def __init__(self, data_spec: Nest):
+        self._fields: list[Field] = []
+        self._specs: list[tf.TensorSpec] = []
+        self._root = self._walk(data_spec, "", ())
+        if not self._fields:
+            raise ValueError(f"data_spec has no fields to store: {data_spec!r}.")
+        self.spec = self.pack(self._specs)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __iter__(self) -> Iterator[Field]:
+        return iter(self._fields)
+
+    def __getitem__(self, index: int) -> Field:
+        return self._fields[index]
+
+    def flatten(self, value: Nest) -> list[Any]:
+        """Returns the leaves of `value`, which must have the spec's structure."""
+        if self._root is None:
+            return [value]
+        leaves: list[Any] = []
+        self._root.collect(value, leaves)
+        return leaves
+
+    def fits(self, value: Nest) -> bool:
+        """Returns whether `value` has the spec's structure."""
+        try:
+            self.flatten(value)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def pack(self, leaves: Iterable[Any]) -> Nest:
+        """Returns `leaves` in the spec's own structure and types."""
+        leaves = iter(leaves)
+        return next(leaves) if self._root is None else self._root.build(leaves)
+
+    @property
+    def names(self) -> list[Any]:
+        """The spec's top-level keys."""
+        return [] if self._root is None else self._root.keys
+
+    def under(self, key: Any) -> list[int]:
+        """Returns the indices of the fields below a name or a path of keys."""
+        path = tuple(key) if isinstance(key, tuple | list) else (key,)
+        return [i for i, field in enumerate(self) if field.path[: len(path)] == path]
+
+    def need(self, key: Any, needed_by: str, fix: str = "") -> list[int]:
+        """Returns `under(key)`, or raises that `needed_by` cannot do without it."""
+        if indices := self.under(key):
+            return indices
+        names = ", ".join(field.name for field in self)
+        raise ValueError(
+            f"{needed_by} needs a field {key!r}, but data_spec has only: {names}. {fix}".strip()
+        )
+
+    @functools.cached_property
+    def step_type(self) -> int | None:
+        """The index of the field that marks episodes, if there is one."""
+        for index in self.under("step_type"):
+            field = self[index]
+            if len(field.path) == 1 and field.dtype.is_integer:
+                return index
+        return None
+
+    def need_episodes(self, needed_by: str, otherwise: str) -> int:
+        """Returns `step_type`, or raises with the advice to add it or `otherwise`."""
+        fix = f"Add it (0 first, 1 mid, 2 last), or {otherwise}."
+        field = self[self.need("step_type", needed_by, fix)[0]]
+        if self.step_type is None or field.shape:
+            raise ValueError(
+                f"{needed_by} needs step_type to be one integer per step, but {field.name} "
+                f"is {field.dtype.name} of shape {field.shape}. Change it, or "
+                f"{otherwise}."
+            )
+        return self.step_type
+
+    def _walk(self, node: Nest, name: str, path: Path) -> "_Branch | None":
+        """Records the leaves of `node`, and returns its branch unless it is a leaf."""
+        if _is_spec(node) or not nests.kind(node):
+            spec = _tensor_spec(node, name or "data_spec")
+            self._specs.append(spec)
+            self._fields.append(Field(name or "the step", spec.dtype, spec.shape.as_list(), path))
+            return None
+        return _Branch(
+            node, name, lambda key, name: self._walk(nests.child(node, key), name, (*path, key))
+        )
+
+
+class _Branch:
+    """A container in a spec. Each child is another branch, or None for a leaf."""
+
+    def __init__(self, node: Nest, name: str, walk: Callable[[Any, str], "_Branch | None"]):
+        self.name = name
+        self.kind = nests.kind(node)
+        self.keys = nests.flat_keys(node)
+        self.children = [walk(key, self.name_of(key)) for key in self.keys]
+        self._is_flat = not any(self.children)
+        self._key_set = set(self.keys)
+        self._make = nests.maker(node, self.keys)
+
+    def name_of(self, key: Any) -> str:
+        if not isinstance(key, str):
+            return f"{self.name}[{key!r}]"
+        if not self.name:
+            return key
+        if self.kind == "namedtuple":
+            return f"{self.name}.{key}"
+        return f"{self.name}[{json.dumps(key, ensure_ascii=False)}]"
+
+    def build(self, leaves: Iterator[Any]) -> Nest:
+        return self._make([next(leaves) if c is None else c.build(leaves) for c in self.children])
+
+    def collect(self, value: Nest, leaves: list[Any]) -> None:
+        if self._is_flat:
+            leaves.extend(self._items(value))
+            return
+        for branch, item in zip(self.children, self._items(value), strict=True):
+            if branch is None:
+                leaves.append(item)
+            else:
+                branch.collect(item, leaves)
+
+    def _items(self, value: Nest) -> Sequence[Any]:
+        kind = nests.kind(value)
+        if kind == self.kind == "dict":
+            if value.keys() == self._key_set:
+                return list(map(value.__getitem__, self.keys))
+        elif kind == self.kind == "namedtuple":
+            if list(value._fields) == self.keys:
+                return value
+            if set(value._fields) == self._key_set:
+                return [getattr(value, key) for key in self.keys]
+        elif kind and len(value) == len(self.keys) and (kind == self.kind or not value):
+            return value
+        raise self._mismatch(value)
+
+    def _mismatch(self, value: Nest) -> Exception:
+        name = self.name or "The step"
+        wanted = f"a {self.kind} of {self.keys}"
+        if self.kind in ("list", "tuple"):
+            wanted = f"a {self.kind} of length {len(self.keys)}"
+        if nests.kind(value) != self.kind:
+            return TypeError(
+                f"{name} is a {type(value).__name__}, but data_spec has {wanted} "
+                f"there. Pass a {self.kind}, or change data_spec."
+            )
+        keys = nests.flat_keys(value)
+        faults = [f"{self.name_of(k)} is missing" for k in self.keys if k not in keys]
+        faults += [f"{self.name_of(k)} is extra" for k in keys if k not in self.keys]
+        return ValueError(f"{name} must be {wanted}, but {', '.join(faults)}.")
+
+
+def _is_spec(node: Any) -> bool:
+    # A namedtuple may have subtrees that are called `shape` and `dtype`.
+    looks_like_one = hasattr(node, "shape") and hasattr(node, "dtype")
+    return looks_like_one and not hasattr(node.shape, "dtype")
+
+
+def _tensor_spec(leaf: Any, name: str) -> tf.TensorSpec:
+    if not _is_spec(leaf) or isinstance(leaf, tf.RaggedTensorSpec | tf.SparseTensorSpec):
+        raise TypeError(
+            f"{name} is {leaf!r}, but a spec's leaves must be tf.TensorSpecs, or have "
+            "a dense shape and a dtype. Use () for a field that holds nothing."
+        )
+    shape = tf.TensorShape(leaf.shape)
+    if not shape.is_fully_defined():
+        raise ValueError(
+            f"{name} has shape {shape} in the spec, but every dimension must be known. "
+            "Describe one step, with no batch axis, and pad what varies in size."
+        )
+    dtype = tf.as_dtype(leaf.dtype)
+    if not (dtype.is_numeric or dtype in (tf.bool, tf.string)) or dtype.is_quantized:
+        raise TypeError(f"{name} is {dtype.name}; use a number, bool or string dtype.")
+    return leaf if isinstance(leaf, tf.TensorSpec) else tf.TensorSpec(shape, dtype)

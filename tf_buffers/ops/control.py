@@ -1,0 +1,79 @@
+"""Branches and loops that are cheap in eager, graph and XLA execution alike."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tf_buffers.ops.checks import in_xla
+
+_Target = TypeVar("_Target", bound=Callable[..., Any])
+
+
+def without_autograph(target: _Target) -> _Target:
+    """Keeps a caller's autograph out of a function, or of a class's public methods."""
+    if inspect.isclass(target):
+        for name, member in list(vars(target).items()):
+            is_public = not name.startswith("_") or name in ("__init__", "__getitem__")
+            if is_public and inspect.isfunction(member):
+                setattr(target, name, without_autograph(member))
+        return target
+    wrapper = tf.autograph.experimental.do_not_convert(target)
+    wrapper.__signature__ = inspect.signature(target)  # Gin does not look through wrappers.
+    return wrapper
+
+
+def trace(function: Callable[..., Any], *signature: tf.TensorSpec, **options: Any) -> Any:
+    """Returns `function` as a concrete function, which `run_functions_eagerly` leaves alone."""
+    return tf.function(function, autograph=False, **options).get_concrete_function(*signature)
+
+
+def branch(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[Any], Any]) -> Any:
+    """Is `tf.cond` outside XLA, as one op. `otherwise` gets the specs of what `then` returns.
+
+    TensorFlow spreads `tf.cond` out into the graph around it, which then runs a third slower.
+    """
+    first = trace(then)
+    specs = tf.nest.map_structure(
+        lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), first.structured_outputs
+    )
+    if tf.executing_eagerly():
+        return first() if condition else otherwise(specs)
+    second = trace(lambda: otherwise(specs))
+
+    def with_all_inputs(function: Any) -> Any:
+        # Both branches must capture the same tensors. The inner function also lets
+        # their ops be placed one by one.
+        def call() -> list[tf.Tensor]:
+            if captured := first.captured_inputs + second.captured_inputs:
+                tf.identity_n(captured)
+            return tf.nest.flatten(function())
+
+        return trace(call)
+
+    branches = with_all_inputs(first), with_all_inputs(second)
+    outputs = tf.raw_ops.If(
+        cond=condition,
+        input=branches[0].captured_inputs,
+        Tout=[spec.dtype for spec in tf.nest.flatten(specs)],
+        then_branch=branches[0],
+        else_branch=branches[1],
+        output_shapes=[spec.shape for spec in tf.nest.flatten(specs)],
+    )
+    return tf.nest.pack_sequence_as(specs, outputs)
+
+
+def when(condition: tf.Tensor, action: Callable[[], object]) -> None:
+    """Runs `action`, which updates variables, if `condition` holds."""
+
+    def once(*_: tf.Tensor) -> list[tf.Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    if tf.executing_eagerly() or in_xla():
+        # A loop of at most one turn, because XLA updates a variable in place inside a
+        # loop, but may copy it into and out of a conditional.
+        tf.while_loop(lambda pending: pending, once, [condition])
+    else:
+        branch(condition, once, lambda _: [tf.constant(False)])

@@ -1,0 +1,1 @@
+"""Atomic calls, the lock, variables and random numbers."""

@@ -1,0 +1,113 @@
+"""How the fields of steps are kept in a save, as arrays that need no pickle."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers.inputs.fields import Field
+from tf_buffers.saving.archive import Draft, Saved
+from tf_buffers.tables.table import Table
+
+
+def append(draft: Draft, table: Table, rows: tf.Tensor) -> None:
+    """Appends every field of some rows."""
+    for index, (field, leaf) in enumerate(zip(table.packing.fields, table.read(rows), strict=True)):
+        name, array = f"field/{index}", np.asarray(leaf)
+        if field.dtype != tf.string:
+            draft.append(name, array.view(_plain_dtype(field)))
+            continue
+        lengths = np.fromiter(map(len, array.flat), np.int64, array.size)
+        ends = draft.length(f"{name}/bytes") + np.cumsum(lengths)
+        draft.append(name, ends.reshape(array.shape))
+        draft.append(f"{name}/bytes", np.frombuffer(b"".join(array.flat), np.uint8))
+
+
+def row_bytes(fields: Sequence[Field]) -> int:
+    """Returns about how much memory one step takes, guessing at strings."""
+    return sum(
+        math.prod(f.shape) * (2**14 if f.dtype == tf.string else f.dtype.size) for f in fields
+    )
+
+
+class SavedFields:
+    """The `size` steps of a save.
+
+    Attributes:
+        fields: as the save describes them.
+    """
+
+    def __init__(self, saved: Saved, size: int):
+        self._saved = saved
+        try:
+            self.fields = [_parse(field) for field in saved.description["fields"]]
+        except (KeyError, TypeError, ValueError) as error:
+            raise saved.misdescribed(f"its fields are malformed ({error!r})") from None
+        for index, field in enumerate(self.fields):
+            saved.expect(f"field/{index}", _plain_dtype(field), [size, *field.shape])
+            if field.dtype == tf.string:
+                saved.expect(f"field/{index}/bytes", np.uint8, [None])
+
+    def match(self, fields: Sequence[Field]) -> None:
+        """Raises how the saved spec differs from `fields`, if it does."""
+        indices = {_key(field): index for index, field in enumerate(self.fields)}
+        fix = "Restore into a buffer with the data_spec that was saved."
+        for field in fields:
+            if _key(field) not in indices:
+                raise ValueError(
+                    f"This buffer has a field {field.name}, but the save has none. {fix}"
+                )
+            theirs = self.fields[indices[_key(field)]]
+            if (theirs.dtype, theirs.shape) != (field.dtype, field.shape):
+                raise ValueError(
+                    f"{field.name} is {theirs.dtype.name} {theirs.shape} in the save, but "
+                    f"{field.dtype.name} {field.shape} in this buffer. {fix}"
+                )
+        ours = set(map(_key, fields))
+        for field in self.fields:
+            if _key(field) not in ours:
+                raise ValueError(
+                    f"The save has a field {field.name}, but this buffer has none. {fix}"
+                )
+
+    def load(self, part: slice, table: Table, rows: tf.Tensor) -> None:
+        """Writes some steps into a table whose fields `match`."""
+        packing, keys = table.packing, list(map(_key, self.fields))
+        leaves = [self.rows(keys.index(_key(field)), part) for field in packing.fields]
+        packed = zip(packing.pack_arrays(leaves, 1), packing.columns, strict=True)
+        table.write(rows, [tf.constant(array, column.dtype) for array, column in packed])
+
+    def rows(self, index: int, part: slice) -> np.ndarray:
+        """Returns some steps' values of a saved field."""
+        name, field = f"field/{index}", self.fields[index]
+        array = self._saved.rows(name, part)
+        if field.dtype != tf.string:
+            return array.view(field.numpy_dtype)
+        strings = np.empty(array.shape, object)
+        if array.size:
+            before = slice(part.start - 1, part.start)
+            begin = int(self._saved.rows(name, before).flat[-1]) if part.start else 0
+            ends = (array.ravel() - begin).tolist()
+            text = self._saved.rows(f"{name}/bytes", slice(begin, begin + ends[-1])).tobytes()
+            strings.ravel()[:] = [text[i:j] for i, j in zip([0, *ends], ends, strict=False)]
+        return strings
+
+
+def _plain_dtype(field: Field) -> np.dtype:
+    """Returns the dtype in the file: strings are end offsets, and odd floats are bits."""
+    if field.dtype == tf.string:
+        return np.dtype(np.int64)
+    is_builtin = field.numpy_dtype.isbuiltin == 1
+    return field.numpy_dtype if is_builtin else np.dtype(f"u{field.dtype.size}")
+
+
+def _parse(field: dict[str, Any]) -> Field:
+    shape = [int(size) for size in field["shape"]]
+    path = tuple(map(str, field["path"]))
+    return Field(str(field["name"]), tf.as_dtype(str(field["dtype"])), shape, path)
+
+
+def _key(field: Field) -> tuple[str, ...]:
+    return tuple(map(str, field.path))

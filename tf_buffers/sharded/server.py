@@ -1,0 +1,134 @@
+"""The part of a `ShardedReplayBuffer`'s work that runs on one parameter server."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_buffers import tf_internals
+from tf_buffers.elements import Nest, Sample
+from tf_buffers.inputs.fields import Field
+from tf_buffers.ops import control, masks
+from tf_buffers.replay.state import ReplayState
+from tf_buffers.runtime.atomic import atomic
+from tf_buffers.samplers.prioritized import Priorities
+from tf_buffers.tables.packing import Packing
+
+# In TensorFlow 2.15 a dataset cannot call a function on another task unless it is inlined:
+# the task refuses it as "a different function with the same name". In 2.22 it can.
+_INLINES_DRAWS = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
+
+
+class Census(NamedTuple):
+    """What a shard holds. `mass` is the float64 total of its items' shares in a draw."""
+
+    size: tf.Tensor
+    drawable: tf.Tensor
+    mass: tf.Tensor
+
+
+class Server:
+    """Builds calls that run whole on the device of one shard, and speak in global ids.
+
+    A step whose id in shard s is i has the global id `i * num_shards + s`.
+    """
+
+    def __init__(self, state: ReplayState, index: int, num_shards: int):
+        self.state = state
+        self.runner = state.runner
+        self._index = index
+        self._num_shards = num_shards
+
+    def write(self, envs: tf.Tensor, *block: Any, timed: bool) -> tf.Tensor:
+        """Is `ReplayState.write`, for packed steps of envs numbered within the shard."""
+        return self._run(
+            lambda: self._global(self.state.write(envs, *block, timed=timed, packed=True))
+        )
+
+    def census(self) -> Census:
+        """Returns what the shard holds now."""
+        return self._fetch(self._census, outer_rank=0, inline=_INLINES_DRAWS)
+
+    def fractions(self, count: int | tf.Tensor) -> tf.Tensor:
+        """Returns `[count]` random fractions, from the shard's own random state."""
+        return self._run(lambda: self._fractions(count), inline=_INLINES_DRAWS)
+
+    def draw(self, count: tf.Tensor) -> Sample:
+        """Draws items, with their probabilities within the shard. With none, all are masked."""
+        return self._fetch(lambda: self._draw(count), outer_rank=1, inline=_INLINES_DRAWS)
+
+    def gather(self, ids: tf.Tensor) -> Sample:
+        """Returns items of this shard, with their probabilities within it."""
+        return self._fetch(
+            lambda: self._renamed(self.state.gather(self._local(ids), tf.ones([]))), outer_rank=1
+        )
+
+    def gather_all(self) -> Sample:
+        """Returns the steps of the shard's envs."""
+        return self._run(lambda: self._renamed(self.state.gather_all()))
+
+    def update_priorities(self, ids: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
+        """Sets the priorities of steps of this shard."""
+        return self._run(lambda: self.state.update_priorities(self._local(ids), priorities))
+
+    def raise_default(self, priority: float | tf.Tensor) -> tf.Tensor:
+        """Makes the priority of new steps at least `priority`, and returns it."""
+        return self._run(lambda: self._raise_default(priority))
+
+    def count(self, method: Callable[[ReplayState], Nest]) -> Nest:
+        """Returns the scalars that a method of `ReplayState` gives."""
+        return self._fetch(lambda: method(self.state), outer_rank=0)
+
+    @atomic
+    def _census(self) -> Census:
+        drawable = self.state.sampler.drawable()
+        mass = tf.cast(self.state.sampler.mass(drawable), tf.float64)
+        return Census(self.state.steps_held(), drawable.count, mass)
+
+    @atomic
+    def _fractions(self, count: int | tf.Tensor) -> tf.Tensor:
+        return self.state.random.split().fractions([count])
+
+    @atomic
+    def _draw(self, count: tf.Tensor) -> Sample:
+        return self._renamed(self.state.draw(count, tf.ones([]), masked=True)[0])
+
+    @atomic
+    def _raise_default(self, priority: tf.Tensor) -> tf.Tensor:
+        assert isinstance(self.state.sampler, Priorities)
+        return self.state.sampler.raise_default(priority)
+
+    def _local(self, ids: tf.Tensor) -> tf.Tensor:
+        return ids // self._num_shards
+
+    def _global(self, ids: tf.Tensor) -> tf.Tensor:
+        return masks.select(ids >= 0, ids * self._num_shards + self._index, -1)
+
+    def _renamed(self, sample: Sample) -> Sample:
+        return Sample(sample.data, sample.info._replace(ids=self._global(sample.info.ids)))
+
+    def _fetch(self, body: Callable[[], Nest], outer_rank: int, inline: bool = False) -> Nest:
+        """Is `_run`, but packs the result for the trip: each tensor costs a request."""
+        traced: list[tuple[Packing, Nest]] = []
+
+        def packed() -> list[tf.Tensor]:
+            result = body()
+            leaves = tf.nest.flatten(result)
+            packing = Packing([Field("", x.dtype, x.shape[outer_rank:].as_list()) for x in leaves])
+            traced.append((packing, result))
+            return packing.pack(leaves, outer_rank)
+
+        columns = self._run(packed, inline)
+        packing, structure = traced.pop()
+        return tf.nest.pack_sequence_as(structure, packing.unpack(columns))
+
+    def _run(self, body: Callable[[], Nest], inline: bool = False) -> Nest:
+        """Returns `body()`, run on the server, as a single op unless `inline`.
+
+        An op starts only once all its inputs have arrived. Were the body inlined, a
+        caller that died while sending could leave half a block written.
+        """
+        with self.runner.placed():
+            if inline:
+                return body()
+            return control.trace(body, experimental_attributes=tf_internals.NEVER_INLINED)()

@@ -1,1 +1,0 @@
-"""The private state that buffers and their parts are made of."""

@@ -1,0 +1,257 @@
+"""Whole trajectories in rows that any of them may take."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_buffers.ops import admission, control, masks, ranking, windows
+from tf_buffers.runtime import access
+from tf_buffers.runtime.variables import Variables
+from tf_buffers.tables.index import Index, Positions
+from tf_buffers.tables.length_index import LengthIndex, Runs
+from tf_buffers.tables.starts import FlaggedRows
+from tf_buffers.tables.trees import MaxTree, SumTree
+
+_PROBES = 16
+
+
+class Entries(NamedTuple):
+    """What the log knows of `[n]` trajectories. `ids` are those of their first steps."""
+
+    lengths: tf.Tensor
+    ranks: tf.Tensor
+    ids: tf.Tensor
+
+
+class Admission(NamedTuple):
+    """What became of newcomers.
+
+    Attributes:
+        ids: each one's id, or -1.
+        places: the places of those that entered.
+        rows: the rows for the steps of those, one trajectory after another.
+        evicted: the places of the trajectories that left.
+    """
+
+    ids: tf.Tensor
+    places: tf.Tensor
+    rows: tf.Tensor
+    evicted: tf.Tensor
+
+
+class TrajectoryLog(Index):
+    """Hands out `size` rows of a table one at a time, so no room is lost between trajectories.
+
+    A log lists each trajectory's rows in a run, and a trajectory is known by the place
+    where its run begins. Runs are appended, so places are in order of arrival and of id, and
+    trees over the places count trajectories and steps from the oldest. An eviction
+    leaves a gap. The log has twice `size` places, so closing the gaps when it is
+    full costs a constant for each step added, and moves no data.
+
+    As an `Index`, its items are trajectories, and its rows are places.
+
+    Attributes:
+        by_length: finds trajectories by weights that depend on their length.
+    """
+
+    def __init__(
+        self, variables: Variables, size: int, max_count: int, max_length: int, is_ranked: bool
+    ):
+        self._size = size
+        self._max_count = max_count
+        self._max_length = max_length
+        self.capacity = places = 2 * size
+        self._rows = variables.create("log.rows", [places], tf.int64)
+        self._ranks = variables.create("log.ranks", [places], tf.float32)
+        # A trajectory's first id, at each of its places. So they rise, and can be searched.
+        self._ids = variables.create("log.ids", [places], tf.int64)
+        self._counts = SumTree(variables, "log.counts", places, tf.int64)
+        self._lengths = SumTree(variables, "log.lengths", places, tf.int64)
+        self._keys = MaxTree(variables, "log.keys", places) if is_ranked else None
+        self.by_length = LengthIndex(variables, places, max_length)
+        self._end = variables.create("log.end", [], tf.int64)
+        self._next_id = variables.create("log.next_id", [], tf.int64, saved_as="next_id")
+        # A stack: the rows from index `size()` on are free.
+        self._free = variables.create(
+            "log.free", [size], tf.int64, lambda: tf.range(size, dtype=tf.int64)
+        )
+
+    def size(self) -> tf.Tensor:
+        """Returns the number of steps held."""
+        return self._lengths.total()
+
+    def count(self) -> tf.Tensor:
+        """Returns the number of trajectories held."""
+        return self._counts.total()
+
+    def drawable(self) -> FlaggedRows:
+        """Returns the trajectories held, oldest first."""
+        return FlaggedRows(self._counts, self.capacity)
+
+    def rows(self, at: Positions) -> tf.Tensor:
+        return tf.clip_by_value(at.step, 0, self.capacity - 1)
+
+    def ids(self, at: Positions) -> tf.Tensor:
+        return access.gather(self._ids, self.rows(at))
+
+    def locate(self, ids: tf.Tensor) -> Positions:
+        at = self.occupants(self._places_below(ids))
+        is_found = (at.step < self._end) & tf.equal(self.ids(at), ids)
+        return at._replace(step=masks.select(is_found, at.step, -1))
+
+    def whole(self, places: tf.Tensor) -> Runs:
+        """Returns the trajectories at these places."""
+        return Runs(places, self._lengths.get(places), tf.zeros_like(places))
+
+    def trajectories(self, indices: tf.Tensor) -> Runs:
+        """Returns the trajectories with these indices, counted from the oldest."""
+        return self.whole(self._counts.find(indices)[0])
+
+    def steps(self, indices: tf.Tensor) -> Runs:
+        """Returns where the steps with these indices, counted from the oldest, are."""
+        places, offsets = self._lengths.find(indices)
+        return Runs(places, self._lengths.get(places), offsets)
+
+    def entries(self, places: tf.Tensor) -> Entries:
+        """Returns the entries of the trajectories at `places`."""
+        ranks, ids = access.gather(self._ranks, places), access.gather(self._ids, places)
+        return Entries(self._lengths.get(places), ranks, ids)
+
+    def table_rows(self, at: Positions) -> tf.Tensor:
+        """Returns the rows of the table that hold the steps at these places."""
+        return access.gather(self._rows, self.rows(at))
+
+    def admit(
+        self,
+        lengths: tf.Tensor,
+        ranks: tf.Tensor,
+        on_move: Callable[[tf.Tensor, tf.Tensor], None],
+    ) -> Admission:
+        """Offers trajectories in order of arrival, for which the oldest or the worst may leave.
+
+        If the gaps have to be closed first, `on_move` gets the old and the new places of all.
+        """
+        steps, count = tf.reduce_sum(lengths), tf.size(lengths, tf.int64)
+        is_full = self._end + tf.minimum(steps, self._size) > self.capacity
+        control.when(is_full, lambda: on_move(*self._close_gaps()))
+
+        size, end = self.size(), self._end.value()
+        spare_steps, spare_count = self._size - size, self._max_count - self.count()
+        find = self._oldest if self._keys is None else self._worst
+        places = find(steps - spare_steps, count - spare_count)
+        held, num_held = self.entries(places), tf.size(places)
+        keep = admission.keep_newest if self._keys is None else admission.keep_best
+        stays = keep(
+            admission.Pool(
+                lengths=tf.concat([held.lengths, lengths], 0),
+                ranks=tf.concat([held.ranks, ranks], 0),
+                arrivals=tf.concat([places, end + tf.range(count)], 0),
+                num_held=num_held,
+                room_steps=spare_steps + tf.reduce_sum(held.lengths),
+                room_count=spare_count + tf.cast(num_held, tf.int64),
+            )
+        )
+        held_stay, enters = tf.split(stays, [num_held, -1])
+        evicted, evicted_lengths = masks.keep(~held_stay, places, held.lengths)
+        self._remove(evicted, evicted_lengths, size)
+
+        taken = masks.select(enters, lengths, 0)
+        ids = self._next_id + tf.cumsum(taken, exclusive=True)
+        access.increase(self._next_id, tf.reduce_sum(taken))
+        entered = self.insert(Entries(*masks.keep(enters, lengths, ranks, ids)))
+        return Admission(masks.select(enters, ids, -1), *entered, evicted)
+
+    def insert(self, entries: Entries) -> tuple[tf.Tensor, tf.Tensor]:
+        """Enters trajectories for which there is room. Returns their places, and their rows."""
+        rows = access.gather(self._free, self.size() + tf.range(tf.reduce_sum(entries.lengths)))
+        return self._append(entries, rows), rows
+
+    def clear(self) -> None:
+        """Removes every trajectory. Ids are not used again."""
+        self._empty_log()
+        access.fill_with(self._free, lambda rows: rows)
+
+    def spread_ids(self) -> None:
+        """Copies each first id to the later places, where checkpoint layout 1 lacks it."""
+        firsts = self.trajectories(tf.range(self.count())).places
+        ids = tf.concat([tf.constant([-1], tf.int64), access.gather(self._ids, firsts)], 0)
+        places = tf.range(self._end)
+        access.scatter(self._ids, places, tf.gather(ids, windows.count_up_to(firsts, places)))
+
+    def _places_below(self, ids: tf.Tensor) -> tf.Tensor:
+        """Returns how many places have a first id below each of `ids`."""
+        count, end, stride = tf.zeros_like(ids), self._end.value(), 1
+        while stride * _PROBES <= self.capacity:
+            stride *= _PROBES
+        while stride:
+            probes = count[:, None] + (tf.range(1, _PROBES, dtype=tf.int64) * stride - 1)
+            found = access.gather(self._ids, tf.minimum(probes, self.capacity - 1))
+            count += masks.count((probes < end) & (found < ids[:, None]), 1) * stride
+            stride //= _PROBES
+        return count
+
+    def _oldest(self, steps: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """Returns the oldest places: enough to free `steps` and `count`, or all."""
+        # Where only the oldest leave, the log has no gap after its first trajectory.
+        size = self.size()
+        reach = tf.clip_by_value(tf.maximum(steps, count * self._max_length), 0, size)
+        places = self._end - size + tf.range(reach)
+        return masks.keep(self._counts.get(places) > 0, places)[0]
+
+    def _worst(self, steps: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """Is `_oldest` in order of rank, worst first."""
+        held, keys = self.count(), self._keys
+        assert keys is not None
+
+        def is_short(places: tf.Tensor) -> tf.Tensor:
+            found = tf.size(places, tf.int64)
+            freed = tf.reduce_sum(self._lengths.get(places))
+            return (found < held) & ((freed < steps) | (found < count))
+
+        def look_further(places: tf.Tensor) -> list[tf.Tensor]:
+            wanted = tf.minimum(tf.maximum(4 * tf.size(places, tf.int64), count) + 4, held)
+            return [keys.largest(tf.cast(wanted, tf.int32))[1]]
+
+        none = tf.zeros([0], tf.int64)
+        return tf.while_loop(is_short, look_further, [none], [tf.TensorShape([None])])[0]
+
+    def _remove(self, places: tf.Tensor, lengths: tf.Tensor, size: tf.Tensor) -> None:
+        rows = access.gather(self._rows, windows.ranges(places, lengths))
+        access.scatter(self._free, tf.range(size - tf.size(rows, tf.int64), size), rows)
+        self._tally(places, lengths, -1)
+        if self._keys is not None:
+            self._keys.set(places, tf.zeros_like(places) + tf.int64.min)
+
+    def _append(self, entries: Entries, rows: tf.Tensor) -> tf.Tensor:
+        end, steps = self._end.value(), tf.size(rows, tf.int64)
+        ends = tf.cumsum(entries.lengths)
+        places, offsets = end + ends - entries.lengths, tf.range(steps)
+        access.assign(self._end, end + steps)
+        access.scatter(self._rows, end + offsets, rows)
+        ids = tf.gather(entries.ids, windows.count_up_to(ends, offsets))
+        access.scatter(self._ids, end + offsets, ids)
+        access.scatter(self._ranks, places, entries.ranks)
+        self._tally(places, entries.lengths, 1)
+        if self._keys is not None:
+            self._keys.set(places, ranking.eviction_keys(entries.ranks, places))
+        return places
+
+    def _tally(self, places: tf.Tensor, lengths: tf.Tensor, sign: int) -> None:
+        signs = tf.fill(tf.shape(places), tf.constant(sign, tf.int64))
+        self._counts.add(places, signs)
+        self._lengths.add(places, lengths * sign)
+        self.by_length.change(places, lengths, signs)
+
+    def _close_gaps(self) -> tuple[tf.Tensor, tf.Tensor]:
+        places = self.trajectories(tf.range(self.count())).places
+        entries = self.entries(places)
+        rows = access.gather(self._rows, windows.ranges(places, entries.lengths))
+        self._empty_log()
+        return places, self._append(entries, rows)
+
+    def _empty_log(self) -> None:
+        for tree in filter(None, (self._counts, self._lengths, self._keys)):
+            tree.reset()
+        self.by_length.clear()
+        access.fill(self._end, 0)

@@ -1,0 +1,99 @@
+"""Every private name of TensorFlow that the library relies on.
+
+`tests/tf_internals_test.py` has a test for each, which says what went missing.
+"""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.training.saving import saveable_object
+
+NEVER_INLINED = {"_noinline": True}
+"""The attributes of a `tf.function` that must run as one op."""
+
+
+def in_xla() -> bool:
+    """Returns whether the ops being traced will be compiled by XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def eager_device() -> str:
+    """Returns the device of the enclosing eager `tf.device`, or an empty string."""
+    return context.context().device_name
+
+
+def plain_variable(initial: Callable[[], tf.Tensor], name: str) -> tf.Variable:
+    """Returns an untrainable variable that no strategy's scope mirrors or moves."""
+    return resource_variable_ops.ResourceVariable(initial, trainable=False, name=name)
+
+
+def leaf_paths(nest: Any) -> list[tuple[Any, ...]]:
+    """Returns the path of each leaf that `tf.nest.flatten` gives."""
+    return list(tf.__internal__.nest.yield_flat_paths(nest))
+
+
+class CheckpointTensor(saveable_object.SaveableObject):
+    """A tensor of a checkpoint that is written from `get()`, and read into `put(tensor)`."""
+
+    def __init__(
+        self,
+        dtype: tf.DType,
+        device: str,
+        get: Callable[[], tf.Tensor] | None,
+        put: Callable[[tf.Tensor], Any],
+        name: str,
+    ):
+        spec = saveable_object.SaveSpec(get or (lambda: None), "", name, dtype, device)
+        super().__init__(None, [spec], name)
+        self._device, self._put = device, put
+
+    def restore(self, restored_tensors: list[tf.Tensor], restored_shapes: Any) -> Any:
+        with tf.device(self._device):
+            return self._put(restored_tensors[0])
+
+
+class CheckpointNode(tf.Module):
+    """An object of a checkpoint whose tensors and children are declared by name.
+
+    A tensor that a checkpoint lacks is passed over, even by `assert_consumed`.
+    """
+
+    def _checkpoint_tensors(self) -> dict[str, Any]:
+        """Returns, by key, variables or functions from a `name` to a `CheckpointTensor`."""
+        return {}
+
+    def _former_child(self, name: str) -> "CheckpointNode | None":
+        """Returns what takes a child that only earlier layouts have."""
+        return None
+
+    def _add_child(self, name: str, child: Any) -> None:
+        """Adds a child, which at once takes what a checkpoint has read for it."""
+        self._track_trackable(child, name)
+
+    def _forget_waiting_children(self) -> None:
+        """Drops what a checkpoint has read for children that do not exist yet."""
+        self._deferred_dependencies.clear()
+
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        return self._checkpoint_tensors()
+
+    def _lookup_dependency(self, name: str, *cached: Any) -> Any:
+        child = super()._lookup_dependency(name, *cached)
+        if child is None and (child := self._former_child(name)) is not None:
+            # A checkpoint holds it only weakly. A deque is one that `tf.Module` does not search.
+            self.__dict__.setdefault("_former_children", collections.deque()).append(child)
+        return child
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        # An asynchronous checkpoint writes copies of the variables.
+        tensors = self._checkpoint_tensors()
+        for key, tensor in tensors.items():
+            if isinstance(tensor, tf.Variable):
+                tensor._copy_trackable_to_cpu(object_map)
+                tensors[key] = object_map[tensor]
+        object_map[self] = CheckpointNode()
+        object_map[self]._checkpoint_tensors = lambda: tensors
