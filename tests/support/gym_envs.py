@@ -61,3 +61,44 @@ class Logged(gymnasium.Wrapper):
         self.transitions.append(np.hstack(tf.nest.flatten(parts), dtype=float).tolist())
         self._observation = observation
         return result
+
+
+class Reusing(gymnasium.Env):
+    """Counts from 0 to 2 in one array, which it shows every time."""
+
+    observation_space = spaces.Box(0, 2, [1])
+    action_space = spaces.Discrete(2)
+
+    def __init__(self):
+        self._count = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self._count[:] = 0
+        return self._count, {}
+
+    def step(self, action):
+        self._count += 1
+        return self._count, 1.0, False, bool(self._count[0] == 2), {}
+
+
+class DroppingOptions(gymnasium.vector.VectorWrapper):
+    """Resets every env, whatever it is asked."""
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed)
+
+
+class RewardsByAgent(gymnasium.vector.VectorWrapper):
+    """Pays a second agent twice as much as the first."""
+
+    def step(self, actions):
+        observations, rewards, *rest = self.env.step(actions)
+        return observations, rewards[:, None] * [1, 2], *rest
+
+
+class TwoAgents(Counting):
+    """Has a flag for each of two agents. The first terminates after one step."""
+
+    def step(self, action):
+        count, _, ended, _, info = super().step(action)
+        return count, [1.0, 2.0], np.array([True, ended]), False, info

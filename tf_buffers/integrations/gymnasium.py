@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tf_buffers.elements import Nest, Step
@@ -12,7 +11,13 @@ from tf_buffers.integrations.recorder import Recorder
 try:
     import gymnasium
     from gymnasium import spaces
-    from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+    from gymnasium.vector import (
+        AsyncVectorEnv,
+        AutoresetMode,
+        SyncVectorEnv,
+        VectorEnv,
+        VectorWrapper,
+    )
 except ImportError:
     raise ImportError(
         'This integration needs Gymnasium 1.1 or later: pip install "tf-buffers[gymnasium]"'
@@ -27,20 +32,27 @@ def data_spec(env: gymnasium.Env | VectorEnv, *, policy_info: Nest = ()) -> Step
     """Returns the spec of the steps that the wrappers below record for `env`.
 
     A `Dict` space becomes a dict, and a `Tuple` space a tuple. The spec is of one step
-    of one env, for a vector env too.
+    of one env, for a vector env too. No space describes rewards, so for an env that pays
+    several use `data_spec(env)._replace(reward=tf.TensorSpec([2]))`.
 
     Args:
-        env: an env or a vector env. A Minari dataset works as well.
+        env: an env or a vector env. A Minari dataset works as well, and its `Text` spaces
+            become strings.
         policy_info: the spec of what will be given as `step(action, policy_info=...)`.
 
     Raises:
         TypeError: a space has no fixed shape and dtype.
     """
     prefix = "single_" if isinstance(env, VectorEnv) else ""
+    takes_text = not isinstance(env, gymnasium.Env | VectorEnv)
+
+    def spec_of(name: str) -> Nest:
+        return _space_spec(getattr(env, f"{prefix}{name}_space"), name, takes_text)
+
     return Step(
         step_type=tf.TensorSpec([], tf.int32),
-        observation=_space_spec(getattr(env, f"{prefix}observation_space"), "observation"),
-        action=_space_spec(getattr(env, f"{prefix}action_space"), "action"),
+        observation=spec_of("observation"),
+        action=spec_of("action"),
         policy_info=policy_info,
         next_step_type=tf.TensorSpec([], tf.int32),
         reward=tf.TensorSpec([], tf.float32),
@@ -72,16 +84,12 @@ class RecordEnv(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         """Resets the env, and records the boundary of an episode that this cuts short."""
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._recorder.begin(observation)
-        return observation, info
+        return self._recorder.reset(lambda: self.env.reset(seed=seed, options=options))
 
     def step(self, action: Any, *, policy_info: Nest = ()) -> Any:
         """Steps the env, and records the step with this `policy_info`."""
         _need_reset(self._recorder)
-        result = self._recorder.step(self.env.step, action, policy_info)
-        self._recorder.write_boundaries()
-        return result
+        return self._recorder.step(self.env.step, action, policy_info)
 
 
 class RecordVectorEnv(VectorWrapper):
@@ -104,36 +112,46 @@ class RecordVectorEnv(VectorWrapper):
                 "env, use RecordEnv."
             )
         super().__init__(envs)
-        self._mode = _autoreset_mode(envs)
-        self._recorder = Recorder(data_spec(envs), (envs.num_envs,), observer)
+        mode = _autoreset_mode(envs)
+        self._recorder = Recorder(
+            data_spec(envs),
+            (envs.num_envs,),
+            observer,
+            defers_boundaries=mode == AutoresetMode.NEXT_STEP,
+            final_observations=_final_observations if mode == AutoresetMode.SAME_STEP else None,
+        )
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        """Resets all envs, or those of `options["reset_mask"]`."""
-        # Read first, because Gymnasium removes it from `options`.
+        """Resets all envs, or those of `options["reset_mask"]`.
+
+        After a call that raised it resets all, since it is unknown how far each env got.
+        """
+        if options and not self._recorder.is_ready:
+            options = {key: value for key, value in options.items() if key != "reset_mask"}
+
+        def was_obeyed() -> bool:
+            # These two take the mask out of `options`, which shows that it reached them.
+            obeys = isinstance(self.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+            return obeys and "reset_mask" not in (options or {})
+
         mask = (options or {}).get("reset_mask")
-        observations, info = self.env.reset(seed=seed, options=options)
-        self._recorder.begin(observations, mask)
-        return observations, info
+        return self._recorder.reset(
+            lambda: self.env.reset(seed=seed, options=options), mask, was_obeyed
+        )
 
     def step(self, actions: Any, *, policy_info: Nest = ()) -> Any:
         """Steps the envs, and records the step with this `[num_envs, ...]` `policy_info`."""
         _need_reset(self._recorder)
-        result = self._recorder.step(self.env.step, actions, policy_info)
-        observations, _, terminated, truncated, info = result
-        if self._mode == AutoresetMode.DISABLED:
-            self._recorder.write_boundaries()
-        elif self._mode == AutoresetMode.SAME_STEP and (ended := terminated | truncated).any():
-            for env in np.flatnonzero(ended).tolist():
-                self._recorder.replace_observation(env, _final_observations(info)[env])
-            self._recorder.begin(observations, ended)
-        return result
+        return self._recorder.step(self.env.step, actions, policy_info)
 
 
-def _space_spec(space: gymnasium.Space, name: str) -> Nest:
+def _space_spec(space: gymnasium.Space, name: str, takes_text: bool) -> Nest:
     if isinstance(space, spaces.Dict):
-        return {key: _space_spec(part, f'{name}["{key}"]') for key, part in space.items()}
+        return {k: _space_spec(part, f'{name}["{k}"]', takes_text) for k, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(_space_spec(part, f"{name}[{i}]") for i, part in enumerate(space))
+        return tuple(_space_spec(part, f"{name}[{i}]", takes_text) for i, part in enumerate(space))
+    if isinstance(space, spaces.Text) and takes_text:
+        return tf.TensorSpec([], tf.string)
     if isinstance(space, _ARRAY_SPACES):
         return tf.TensorSpec(space.shape, space.dtype)
     raise TypeError(
@@ -167,5 +185,5 @@ def _need_reset(recorder: Recorder) -> None:
     if not recorder.is_ready:
         raise gymnasium.error.ResetNeeded(
             "Call reset() on the recording wrapper before its first step(), and after a "
-            "step() that raised."
+            "step() or reset() that raised."
         )
