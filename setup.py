@@ -11,6 +11,8 @@ _INIT = (_ROOT / "tf_buffers" / "__init__.py").read_text(encoding="utf-8")
 
 _PLOT = ["matplotlib>=3.6"]
 _GYMNASIUM = ["gymnasium>=1.1"]
+# Minari's HDF5 storage imports Pillow, but does not ask for it.
+_MINARI = ["minari[hdf5]", "pillow", *_GYMNASIUM]
 _AGENTS = [
     # Unpinned, pip settles on 0.18.
     'tf-agents==0.19.0; python_version < "3.12"',
@@ -29,19 +31,17 @@ _AGENTS = [
     ),
     "tensorboard",
     "tf-keras",
-    "tqdm",
     *_PLOT,
 ]
 _TEST = [
     "ale-py",
     "hypothesis",
-    "minari[create,hdf5]",
+    "minari[create]",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",
     "scipy",
-    "tqdm",
-    *_GYMNASIUM,
+    *_MINARI,
     *_PLOT,
 ]
 
@@ -58,11 +58,11 @@ setuptools.setup(
     package_data={"tf_buffers": ["py.typed"], "tf_buffers.configs": ["*.gin"]},
     py_modules=["_tf_buffers_launcher"],
     entry_points={"console_scripts": ["tf-buffers = _tf_buffers_launcher:launch"]},
-    install_requires=["absl-py", "gin-config>=0.5", "numpy>=1.24", "tensorflow>=2.15"],
+    install_requires=["absl-py", "gin-config>=0.5", "numpy>=1.24", "tensorflow>=2.15", "tqdm"],
     extras_require={
         "agents": _AGENTS,
         "gymnasium": _GYMNASIUM,
-        "minari": ["minari[hdf5]", "tqdm", *_GYMNASIUM],
+        "minari": _MINARI,
         "plot": _PLOT,
         "test": _TEST,
     },

@@ -1,15 +1,21 @@
 """`minari.load`, on a dataset that Minari's own collector records."""
 
+import ast
+import importlib.metadata
 import importlib.util
+import inspect
 import os
+import runpy
+import sys
 import tempfile
 import unittest.mock
 
 import support  # noqa: F401
-from support import modes
+from support import interrupts, modes, processes
 
 import numpy as np
 import tensorflow as tf
+from packaging.requirements import Requirement
 
 import tf_buffers as tfb
 
@@ -19,6 +25,8 @@ if HAS_MINARI:
 
     import gymnasium
     import minari
+    from gymnasium import spaces
+    from minari.data_collector import EpisodeBuffer
 
     from tf_buffers.integrations.gymnasium import RecordEnv, data_spec
     from tf_buffers.integrations.minari import load
@@ -37,6 +45,21 @@ def _record(env, dataset_id):
     dataset = collector.create_dataset(dataset_id)
     collector.close()
     return dataset, modes.to_numpy(seen.gather_all())
+
+
+def _installed_by(requirements):
+    """Returns the names of the distributions that `requirements` bring."""
+    found, waiting = set(), [(Requirement(text), "") for text in requirements]
+    while waiting:
+        wanted, extra = waiting.pop()
+        if not wanted.marker or wanted.marker.evaluate({"extra": extra}):
+            name = importlib.metadata.distribution(wanted.name).name
+            for own in {(name, own) for own in ("", *wanted.extras)} - found:
+                found.add(own)
+                waiting += [
+                    (Requirement(r), own[1]) for r in importlib.metadata.requires(name) or ()
+                ]
+    return {name for name, _ in found}
 
 
 @unittest.skipUnless(HAS_MINARI, "needs Minari")
@@ -67,6 +90,54 @@ class LoadTest(modes.TestCase):
     def test_nested_spaces(self):
         dataset, seen = _record(Nested(), "nested/random-v0")
         self.assertHolds(load(dataset), seen)
+
+    def test_text_is_stored_as_strings(self):
+        episode = EpisodeBuffer(
+            observations={"mission": ["go", "zurück", "stop"], "cell": np.arange(3)},
+            actions=["left", "right"],
+            rewards=[0.0, 1.0],
+            terminations=[False, True],
+            truncations=[False, False],
+        )
+        dataset = minari.create_dataset_from_buffers(
+            "text/hand-v0",
+            [episode],
+            observation_space=spaces.Dict(mission=spaces.Text(9), cell=spaces.Discrete(3)),
+            action_space=spaces.Text(5),
+        )
+        for buffer in (None, tfb.ReplayBuffer(data_spec(dataset), 3)):
+            data = load(dataset, buffer).gather_all().data
+            self.assertAllEqual(data.observation["mission"], [[b"go", "zurück".encode(), b"stop"]])
+            self.assertAllEqual(data.action, [[b"left", b"right", b""]])
+
+    def test_the_extra_brings_all_that_hdf5_storage_imports(self):
+        from minari.dataset._storages import hdf5_storage
+
+        with unittest.mock.patch("setuptools.setup") as setup:
+            runpy.run_path(processes.ROOT / "setup.py")
+        installed = _installed_by(setup.call_args.kwargs["extras_require"]["minari"])
+        nodes = list(ast.walk(ast.parse(inspect.getsource(hdf5_storage))))
+        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+        modules += [node.names[0].name for node in nodes if isinstance(node, ast.Import)]
+        providers = importlib.metadata.packages_distributions()
+        for package in {module.split(".")[0] for module in modules} - sys.stdlib_module_names:
+            self.assertNotEmpty(installed & set(providers[package]), package)
+
+    def test_a_small_buffer_gets_a_warning(self):
+        with self.assertWarnsRegex(UserWarning, f"needs capacity={self.dataset.total_steps + 8}"):
+            load(self.dataset, tfb.ReplayBuffer(data_spec(self.dataset), 30))
+
+    def test_an_interrupt_leaves_whole_episodes(self):
+        dataset = self.dataset.filter_episodes(lambda episode: episode.id < 2)
+        buffer = tfb.TrajectoryReplayBuffer(data_spec(dataset), 100, max_length=21)
+        whole = [episode.observations.tolist() for episode in dataset]
+        for interrupt in interrupts.at_every_line(repeats=1):
+            buffer.clear()
+            with interrupt:
+                load(dataset, buffer)
+            held = [buffer.get_trajectory(i) for i in range(buffer.trajectory_num)]
+            observations = [steps.observation.numpy().tolist() for steps in held]
+            self.assertEqual(observations, whole[: len(held)], interrupt.place)
 
     def test_a_filtered_dataset_gives_only_its_episodes(self):
         terminal = self.dataset.filter_episodes(lambda episode: episode.terminations[-1])
