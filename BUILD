@@ -113,6 +113,7 @@ py_library(
         ":gin",
         ":inputs",
         ":ops",
+        ":runtime",
         ":tables",
         ":tensorflow",
     ],
@@ -138,10 +139,15 @@ py_library(
         "tf_buffers/buffer.py",
         "tf_buffers/datasets.py",
         "tf_buffers/engine.py",
+        "tf_buffers/reaching.py",
+        "tf_buffers/source.py",
+        "tf_buffers/pacing.py",
     ],
     deps = [
         ":base",
+        ":gin",
         ":inputs",
+        ":numpy",
         ":ops",
         ":runtime",
         ":samplers",
@@ -194,6 +200,7 @@ py_library(
     srcs = glob(["tf_buffers/sharded/*.py"]),
     deps = [
         ":base",
+        ":buffer",
         ":gin",
         ":inputs",
         ":numpy",
@@ -219,7 +226,9 @@ py_library(
         ":numpy",
         ":ops",
         ":replay",
+        ":tables",
         ":tensorflow",
+        ":trajectory",
     ],
 )
 
@@ -241,11 +250,30 @@ py_library(
 )
 
 py_library(
+    name = "mixture",
+    srcs = [
+        "tf_buffers/mixture.py",
+        "tf_buffers/mixing.py",
+    ],
+    deps = [
+        ":base",
+        ":buffer",
+        ":gin",
+        ":inputs",
+        ":ops",
+        ":runtime",
+        ":tensorflow",
+    ],
+)
+
+py_library(
     name = "core",
     srcs = ["tf_buffers/__init__.py"],
     deps = [
         ":base",
+        ":buffer",
         ":compat",
+        ":mixture",
         ":observers",
         ":ops",
         ":readers",
@@ -263,12 +291,17 @@ py_library(
     srcs = [
         "tf_buffers/integrations/__init__.py",
         "tf_buffers/integrations/recorder.py",
+        "tf_buffers/integrations/loading.py",
     ],
     deps = [
         ":base",
         ":inputs",
         ":numpy",
+        ":replay",
         ":tensorflow",
+        ":tqdm",
+        ":trajectory",
+        ":writers",
     ],
 )
 
@@ -279,7 +312,6 @@ py_library(
         ":base",
         ":gymnasium",
         ":integrations_base",
-        ":numpy",
         ":tensorflow",
     ],
 )
@@ -300,18 +332,42 @@ py_library(
 )
 
 py_library(
-    name = "integrations_minari",
-    srcs = ["tf_buffers/integrations/minari.py"],
+    name = "integrations_d4rl",
+    srcs = ["tf_buffers/integrations/d4rl.py"],
     deps = [
         ":base",
         ":inputs",
-        ":integrations_gymnasium",
-        ":minari",
+        ":integrations_base",
+        ":numpy",
+        ":tensorflow",
+    ],
+)
+
+py_library(
+    name = "integrations_rlds",
+    srcs = glob(["tf_buffers/integrations/rlds*.py"]),
+    deps = [
+        ":base",
+        ":inputs",
+        ":integrations_base",
         ":numpy",
         ":replay",
         ":tensorflow",
-        ":tqdm",
         ":trajectory",
+        ":writers",
+    ],
+)
+
+py_library(
+    name = "integrations_minari",
+    srcs = ["tf_buffers/integrations/minari.py"],
+    deps = [
+        ":inputs",
+        ":integrations_base",
+        ":integrations_gymnasium",
+        ":minari",
+        ":numpy",
+        ":tensorflow",
     ],
 )
 
@@ -380,8 +436,10 @@ filegroup(
         deps = [
             ":cli",
             ":core",
+            ":integrations_d4rl",
             ":integrations_gymnasium",
             ":integrations_minari",
+            ":integrations_rlds",
             ":integrations_tf_agents",
             ":test_support",
         ],

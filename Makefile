@@ -13,7 +13,8 @@ OLDEST_PYTHON ?= $(PYTHON)
 CONFIG ?= dqn_cartpole.gin
 ROOT_DIR ?= runs/$(basename $(notdir $(CONFIG)))
 
-LONG_TESTS = $(patsubst %,tests/%_test.py,distributed_example docs examples soak)
+LONG = agent_pairings docs examples learner_cluster soak train
+LONG_TESTS = $(LONG:%=tests/%_test.py) $(wildcard tests/*_example_test.py tests/*_long_test.py)
 
 PYTEST = -m pytest -n 2 --dist worksteal
 PIP_INSTALL = $(@D)/bin/python -m pip install --disable-pip-version-check --quiet
@@ -57,7 +58,7 @@ bench: .venv/.test .venv-oldest/.test .venv-peers/.peers
 .venv-oldest/.test: setup.py
 	$(OLDEST_PYTHON) -m venv $(@D)
 	$(PIP_INSTALL) --editable ".[plot]" "tf-agents[reverb]==0.19.0" \
-		hypothesis pytest pytest-timeout pytest-xdist scipy tqdm
+		hypothesis pytest pytest-timeout pytest-xdist scipy
 	touch $@
 
 # TF-Agents pins a typing-extensions that is too old for mypy.
@@ -69,5 +70,5 @@ bench: .venv/.test .venv-oldest/.test .venv-peers/.peers
 # With an older torch, TorchRL's compiled sum tree does not load.
 .venv-peers/.peers:
 	$(PYTHON) -m venv $(@D)
-	$(PIP_INSTALL) cpprb flashbax torch==2.14.1 torchrl==0.14.1
+	$(PIP_INSTALL) cpprb flashbax stable-baselines3 torch==2.14.1 torchrl==0.14.1
 	touch $@

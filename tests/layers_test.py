@@ -23,15 +23,15 @@ LAYERS = [
     "buffer",
     "replay trajectory",
     "sharded",
-    "observers compat",
+    "observers compat mixture",
     "core",
     "integrations_base",
-    "integrations_gymnasium integrations_tf_agents",
+    "integrations_gymnasium integrations_tf_agents integrations_d4rl integrations_rlds",
     "integrations_minari",
     "cli",
 ]
 LEVELS = {name: level for level, line in enumerate(LAYERS) for name in line.split()}
-REQUIRED_PACKAGES = {"absl", "gin", "numpy", "tensorflow"}
+REQUIRED_PACKAGES = {"absl", "gin", "numpy", "tensorflow", "tqdm"}
 
 Library = collections.namedtuple("Library", ["srcs", "deps"])
 

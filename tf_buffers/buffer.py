@@ -1,4 +1,4 @@
-"""What every buffer offers: the protocol that learners and mixtures rely on."""
+"""What every buffer with a spec offers."""
 
 from typing import Any
 
@@ -7,27 +7,28 @@ import tensorflow as tf
 from tf_buffers import datasets
 from tf_buffers.elements import Nest, Sample
 from tf_buffers.inputs import conversion
-from tf_buffers.inputs.fields import Field
+from tf_buffers.inputs.fields import Fields
+from tf_buffers.inputs.selection import Selection
+from tf_buffers.ops import windows
 from tf_buffers.ops.control import without_autograph
 from tf_buffers.samplers.base import Sampler
 from tf_buffers.samplers.epoch import EpochSampler
 from tf_buffers.samplers.prioritized import PrioritizedSampler
+from tf_buffers.samplers.queue import QueueSampler
 from tf_buffers.saving.savable import Savable
-
-_PRIORITIES = Field("priorities", tf.float32)
+from tf_buffers.source import Source
 
 
 @without_autograph
-class Buffer(Savable):
-    """Checks a caller's arguments, and hands each call to an `Engine`, or to its like."""
+class Buffer(Savable, Source):
+    """A `Source` that holds its own steps."""
 
-    _engine: Any
     _config: Any  # What the buffer was asked to be: its `fields`, `sampler` and more.
 
     @property
     def data_spec(self) -> Nest:
         """The spec of one step, with a `tf.TensorSpec` at each leaf."""
-        return self._config.fields.spec
+        return self._fields.spec
 
     @property
     def num_envs(self) -> int:
@@ -39,26 +40,48 @@ class Buffer(Savable):
         """Decides which items to draw."""
         return self._config.sampler
 
-    def gather(self, ids: Any) -> Sample:
-        """Returns the items with these `[batch]` ids; one that is not drawable is masked.
+    def scan(self, batch_size: int, *, fields: Any = None) -> tf.data.Dataset:
+        """Returns a dataset of what `read` gives for every step, in bounded memory.
 
-        Probabilities and weights are those that a draw would give this batch.
+        A pass has the steps held when it began, once each, env by env and oldest first. Those
+        evicted meanwhile are masked, and so is the padding of the last batch. It never reads
+        ahead. `fields` is as for `read`.
         """
-        return self._engine.gather(conversion.indices("ids", ids), self._beta())
+        count = conversion.count("batch_size", batch_size)
+        selection, engine = Selection(self._fields, fields, "fields"), self._engine
 
-    def update_priorities(self, ids: Any, priorities: Any) -> tf.Tensor:
-        """Sets the priorities of items, and returns the number of updates applied.
+        def begin() -> tuple[tf.Tensor, ...]:
+            firsts, counts, strides = engine.held_ids()
+            ends = tf.cumsum(counts)
+            # One more run, all of -1, for the places past the end.
+            bases = tf.pad(firsts - (ends - counts) * strides, [[0, 1]], constant_values=-1)
+            return (
+                tf.pad(ends, [[0, 1]], constant_values=tf.int64.max),
+                bases,
+                tf.pad(strides, [[0, 1]]),
+            )
 
-        An update for an id that is gone is skipped and counted as stale, and one with
-        NaN or infinity as invalid. Of repeats, the largest in magnitude wins.
+        def advance(runs: tuple[tf.Tensor, ...], place: tf.Tensor) -> tuple[Any, ...]:
+            ends, bases, strides = runs
+            places = place + tf.range(count, dtype=tf.int64)
+            owners = windows.count_up_to(ends, places)
+            ids = tf.gather(bases, owners) + places * tf.gather(strides, owners)
+            leaves, info = engine.read(ids, None, only=selection.indices, episodes="within")
+            return Sample(selection.pack(leaves), info), places[-1] + 1, ids[0] >= 0
+
+        return datasets.passes(begin, advance)
+
+    def can_add(self, num_steps: int = 1) -> tf.Tensor:
+        """Returns whether adding that many steps for each env would go ahead now."""
+        return self._engine.can_add(conversion.count("num_steps", num_steps))
+
+    def close(self) -> tf.Tensor:
+        """Ends every open episode, as a following first step would, and wakes all who wait.
+
+        From then on adds raise, draws raise where they would have waited, and datasets end
+        there. `clear` or `restore` opens the buffer again. The result is only for a v1 graph.
         """
-        self._need_priorities("update_priorities")
-        ids = conversion.indices("ids", ids)
-        priorities = conversion.reals("priorities", priorities)
-        length = conversion.size(ids, 0)
-        if not (isinstance(length, int) and priorities.shape == (length,)):
-            priorities = conversion.conform(priorities, _PRIORITIES, [("len(ids)", length)])
-        return self._engine.update_priorities(ids, priorities)
+        return self._engine.close()
 
     def size(self) -> tf.Tensor:
         """Returns the number of steps held."""
@@ -72,27 +95,33 @@ class Buffer(Savable):
         """Forgets every step held, and returns how many there were. Ids are not used again."""
         return self._engine.clear()
 
-    def _draw(self, batch_size: int | tf.Tensor, **shape: Any) -> Sample:
-        """Draws a batch of the sampler's items."""
-        return self._engine.sample(batch_size, self._beta(), **shape)
+    @property
+    def _fields(self) -> Fields:
+        return self._config.fields
+
+    @property
+    def _has_priorities(self) -> bool:
+        return isinstance(self.sampler, PrioritizedSampler)
+
+    @property
+    def _may_end(self) -> bool:
+        """Whether a draw can wait, and so a dataset can end when the buffer is closed."""
+        return self._config.limiter is not None or isinstance(self.sampler, QueueSampler)
+
+    def _stacked_fields(self) -> list[int]:
+        return []
+
+    def _betas(self) -> list[conversion.Value | None]:
+        sampler = self.sampler
+        return [sampler._varying_beta() if isinstance(sampler, PrioritizedSampler) else None]
 
     def _dataset(self, batch_size: Any, **shape: Any) -> tf.data.Dataset:
-        """Returns a dataset of such batches."""
+        """Returns a dataset of what `_draw` gives."""
         count, engine = conversion.count("batch_size", batch_size), self._engine
         if isinstance(self.sampler, EpochSampler):
             return datasets.passes(
                 engine.begin_pass, lambda *state: engine.continue_pass(*state, count, **shape)
             )
+        if self._may_end:
+            return datasets.until_closed(lambda: self._draw(count, ends_quietly=True, **shape))
         return datasets.endless(lambda: self._draw(count, **shape))
-
-    def _beta(self) -> conversion.Value | None:
-        return (
-            self.sampler._varying_beta() if isinstance(self.sampler, PrioritizedSampler) else None
-        )
-
-    def _need_priorities(self, needed_by: str) -> None:
-        if not isinstance(self.sampler, PrioritizedSampler):
-            raise ValueError(
-                f"{needed_by} needs priorities, but {self.sampler or 'this buffer'} keeps none. "
-                "Build the buffer with sampler=PrioritizedSampler()."
-            )

@@ -16,6 +16,16 @@ def endless(draw: Callable[[], Any], num_parallel_calls: int | None = None) -> t
     return on_demand(turns.map(without_autograph(lambda _: element(draw())), num_parallel_calls))
 
 
+def until_closed(draw: Callable[[], tuple[Sample, tf.Tensor]]) -> tf.data.Dataset:
+    """Is `endless`, up to the first draw that says that it did not go ahead."""
+
+    def flagged(_: tf.Tensor) -> tuple[Nest, tf.Tensor]:
+        sample, went_ahead = draw()
+        return element(sample), went_ahead
+
+    return while_flagged(tf.data.Dataset.from_tensors(0).repeat().map(without_autograph(flagged)))
+
+
 def passes(
     begin: Callable[[], Nest], advance: Callable[[Nest, tf.Tensor], tuple[Sample, tf.Tensor, Any]]
 ) -> tf.data.Dataset:

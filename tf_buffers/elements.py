@@ -10,6 +10,9 @@ Nest = Any
 # The values of `step_type`.
 FIRST, MID, LAST = 0, 1, 2
 
+NOT_OURS = -(2**63)
+"""The id that a mixture gives a member for another's row. It is gone, but not stale."""
+
 
 class Step(NamedTuple):
     """One environment step, with the fields of TF-Agents' `Trajectory`.

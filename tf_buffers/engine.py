@@ -1,71 +1,131 @@
 """The calls that are the same whether items are starts among steps or whole trajectories."""
 
 import abc
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_buffers.elements import Nest, Sample, SampleInfo
+from tf_buffers.elements import NOT_OURS, Nest, Sample, SampleInfo
 from tf_buffers.ops import checks, masks
+from tf_buffers.pacing import CLOSED_TO_ADDS, AddFacts, Pacing
+from tf_buffers.reaching import Reaching
+from tf_buffers.runtime import access
 from tf_buffers.runtime.atomic import Runner, atomic, traced
 from tf_buffers.runtime.counters import Counters
-from tf_buffers.runtime.random import Random
+from tf_buffers.runtime.random import Random, Stream
 from tf_buffers.runtime.variables import Variables
+from tf_buffers.runtime.waiting import GO
 from tf_buffers.samplers.base import SamplerState
 from tf_buffers.samplers.epoch import Epochs
 from tf_buffers.samplers.prioritized import Priorities, checked_beta
+from tf_buffers.samplers.queue import Queue, QueueSampler
 from tf_buffers.tables.index import Index, Positions
-from tf_buffers.tables.steps import Steps
+from tf_buffers.tables.items import Drawable, Withheld
 
 
-class Engine(abc.ABC):
+class Engine(Reaching):
     """The state of a buffer. Each `traced` or `atomic` method builds the ops of one call.
 
     Arguments are checked as far as Python can. `shape` options go on to `_expand`.
 
     Attributes:
         index: of the items.
-        steps: the data.
-        sampler: chooses among the items.
+        sampler: chooses among them.
+        pacing: None unless calls can wait.
+        most_items: how many can be drawable at once, at most.
+        needs: says, for an error, what a draw needs.
+        compiles_draws: whether a draw is so many ops that it pays to compile them.
     """
 
     index: Index
-    steps: Steps
     sampler: SamplerState
+    most_items: int
+    needs: str
+    compiles_draws = False
 
-    def __init__(self, variables: Variables, runner: Runner, seed: int | None):
+    def __init__(self, variables: Variables, runner: Runner, config: Any):
         self.runner = runner
         self.counters = Counters(variables)
-        self.random = Random(variables, seed)
+        self.random = Random(variables, config.seed)
+        self.is_open = variables.create("buffer.open", [], tf.bool, True, lasts=False)
+        self.pacing = None
+        if config.limiter is not None or isinstance(config.sampler, QueueSampler):
+            self.pacing = Pacing(variables, runner, config.limiter, self.is_open)
+
+    def sample(self, batch_size: int | tf.Tensor, beta: Any, **options: Any) -> Any:
+        """Draws a batch.
+
+        Args:
+            batch_size: its rows.
+            beta: the sampler's, if that varies.
+            **options: `label` begins an error. With `ends_quietly` a closed buffer does not
+                raise, and the result is a pair: the batch, and whether the draw went ahead.
+        """
+        fewest = self.sampler.fewest(batch_size)
+        if self.pacing and isinstance(fewest, int) and fewest > self.most_items:
+            raise ValueError(
+                f"A batch of {fewest} can never be drawn, since this buffer holds at most "
+                f"{self.most_items} items. Lower the batch size, or raise capacity."
+            )
+        return self._sample(batch_size, beta, **options)
 
     @traced
-    def sample(self, batch_size: int | tf.Tensor, beta: tf.Tensor | None, **shape: Any) -> Sample:
-        beta = checked_beta(beta)
+    def _sample(
+        self,
+        batch_size: int | tf.Tensor,
+        beta: tf.Tensor | None,
+        *,
+        label: str = "",
+        ends_quietly: bool = False,
+        **shape: Any,
+    ) -> Any:
+        beta, in_xla = checked_beta(beta), checks.in_xla()
 
-        def sample() -> Sample:
-            drawn, can_draw = self.draw(batch_size, beta, checks.in_xla(), **shape)
-            if checks.in_xla():
+        def draw() -> tuple[Sample, tf.Tensor]:
+            allowed = None
+            if in_xla and self.pacing:
+                allowed = self.pacing.allows_draw(self.sampler.drawable().count)
+            return self.draw(batch_size, beta, masked=in_xla, allowed=allowed, **shape)
+
+        def sample() -> Any:
+            drawn, can_draw = (
+                self.runner.compiled(draw, batch_size) if self.compiles_draws else draw()
+            )
+            if in_xla:
                 self.counters.add(empty_samples=~can_draw)
-            checks.require(can_draw, *self.shortage())
-            return drawn
+            elif not self.pacing:
+                message, *counts = self.shortage(batch_size)
+                checks.require(can_draw, label + message, *counts)
+            return (drawn, tf.constant(True)) if ends_quietly else drawn
 
-        return self.runner.locked(sample)
+        return self.paced_draw(sample, batch_size, label, ends_quietly)
 
-    @atomic
+    @traced
     def begin_pass(self) -> tf.Tensor:
-        assert isinstance(self.sampler, Epochs)
-        drawable = self.sampler.drawable()
-        with tf.control_dependencies(checks.require(drawable.count > 0, *self.shortage())):
-            return self.sampler.begin_pass(drawable, self.random.split())
+        def begin() -> tf.Tensor:
+            assert isinstance(self.sampler, Epochs)
+            drawable = self.sampler.drawable()
+            with tf.control_dependencies(checks.require(drawable.count > 0, *self.shortage(1))):
+                return self.sampler.begin_pass(drawable, self.random.split())
 
-    @atomic
+        # One id more, which is never drawn, for a pass that finds the buffer closed.
+        return tf.pad(self.paced_draw(begin, 1, "", True), [[0, 1]], constant_values=-1)
+
+    @traced
     def continue_pass(
         self, ids: tf.Tensor, place: tf.Tensor, batch_size: int | tf.Tensor, **shape: Any
     ) -> tuple[Sample, tf.Tensor, tf.Tensor]:
-        assert isinstance(self.sampler, Epochs)
-        drawable = self.sampler.drawable()
-        at, valid, place = self.sampler.continue_pass(drawable, ids, place, batch_size)
-        return self.items_at(at, valid, drawable.count, None, **shape), place, valid[0]
+        def draw() -> tuple[Sample, tf.Tensor, tf.Tensor]:
+            assert isinstance(self.sampler, Epochs)
+            drawable = self.sampler.drawable()
+            at, valid, following = self.sampler.continue_pass(drawable, ids, place, batch_size)
+            if self.pacing:
+                self.pacing.note_draw(masks.count(valid))
+            sample = self.items_at(at, valid, drawable.count, None, self.random.split, **shape)
+            return sample, following, valid[0]
+
+        return self.paced_draw(draw, 1, "", True)
 
     @traced
     def gather(self, ids: tf.Tensor, beta: tf.Tensor | None) -> Sample:
@@ -73,24 +133,46 @@ class Engine(abc.ABC):
 
         def gather() -> Sample:
             at, drawable = self.index.locate(ids), self.sampler.drawable()
-            return self.items_at(at, drawable.contains(at), self.sampler.mass(drawable), beta)
+            return self.items_at(at, drawable.contains(at), self.sampler.mass(drawable), beta, None)
 
         return self.runner.locked(gather)
 
     @atomic
     def update_priorities(self, ids: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
-        assert isinstance(self.sampler, Priorities)
-        at = self.index.locate(ids)
-        held, finite = self._holds(at), tf.math.is_finite(priorities)
-        self.sampler.update(at, priorities, held & finite)
-        self.counters.add(stale_updates=~held, invalid=held & ~finite)
-        return masks.count(held & finite)
+        def update() -> tf.Tensor:
+            assert isinstance(self.sampler, Priorities)
+            at = self.index.locate(ids)
+            held, finite = self._holds(at), tf.math.is_finite(priorities)
+            self.sampler.update(at, priorities, held & finite)
+            self.counters.add(
+                stale_updates=~held & tf.not_equal(ids, NOT_OURS), invalid=held & ~finite
+            )
+            return masks.count(held & finite)
+
+        return self.runner.compiled(update, ids, priorities)
 
     @atomic
     def can_sample(self, batch_size: int | tf.Tensor) -> tf.Tensor:
         drawable = self.sampler.drawable()
+        if self.pacing:
+            return self._has_enough(drawable, batch_size) & self.pacing.allows_draw(drawable.count)
         enough = drawable.count >= tf.cast(batch_size, tf.int64)
         return enough & (self.sampler.mass(drawable) > 0)
+
+    @atomic
+    def can_add(self, num_steps: int | tf.Tensor, others: tf.Tensor | None = None) -> tf.Tensor:
+        if not self.pacing:
+            return self.is_open.value()
+        facts = self.add_facts(lambda: self._room_for_all(tf.cast(num_steps, tf.int64)), others)
+        return tf.equal(self.pacing.add_verdict(facts, is_paced=True), GO)
+
+    @atomic
+    def close(self) -> tf.Tensor:
+        access.assign(self.is_open, False)
+        self._end_episodes()
+        if self.pacing:
+            self.pacing.note_change()
+        return tf.constant(True)
 
     @atomic
     def size(self) -> tf.Tensor:
@@ -98,28 +180,44 @@ class Engine(abc.ABC):
 
     @atomic
     def stats(self) -> dict[str, tf.Tensor]:
-        return {"size": self.steps_held(), **self._counts(), **self.counters.read()}
+        paced = self.pacing.stats() if self.pacing else {}
+        return {"size": self.steps_held(), **self._counts(), **self.counters.read(), **paced}
 
     @atomic
     def clear(self) -> tf.Tensor:
         size = self.steps_held()
         self._forget()
         self.sampler.clear()
+        access.assign(self.is_open, True)
+        if self.pacing:
+            self.pacing.clear()
         return size
 
     def draw(
-        self, batch_size: int | tf.Tensor, beta: tf.Tensor | None, masked: bool, **shape: Any
+        self,
+        batch_size: int | tf.Tensor,
+        beta: tf.Tensor | None,
+        *,
+        masked: bool,
+        allowed: masks.Mask = None,
+        **shape: Any,
     ) -> tuple[Sample, tf.Tensor]:
-        """Returns a batch, and whether there was anything to draw. The caller holds the lock.
+        """Returns a batch, and whether it could be drawn. The caller holds the lock.
 
-        If there was not, nothing changes, and the batch is padding if `masked` or else junk.
+        If not, nothing changes, and the batch is padding if `masked` or else junk. Nor can
+        it be unless `allowed`.
         """
         drawable = self.sampler.drawable()
-        mass = self.sampler.mass(drawable)
-        can_draw = mass > 0
-        at, valid = self.sampler.draw(drawable, batch_size, self.random.split(can_draw))
+        mass, can_draw = self.sampler.mass(drawable), self._has_enough(drawable, batch_size)
+        if allowed is not None:
+            can_draw &= allowed
+            drawable = Withheld(drawable, can_draw)
+        stream = self.random.split(can_draw)
+        at, valid = self.sampler.draw(drawable, batch_size, stream)
         valid = masks.both(valid, can_draw if masked else None)
-        return self.items_at(at, valid, mass, beta, **shape), can_draw
+        if self.pacing:
+            self.pacing.note_draw(masks.count(masks.dense(valid, at.step)))
+        return self.items_at(at, valid, mass, beta, lambda: stream, **shape), can_draw
 
     def items_at(
         self,
@@ -127,11 +225,12 @@ class Engine(abc.ABC):
         valid: masks.Mask,
         mass: tf.Tensor,
         beta: tf.Tensor | None,
+        stream: Callable[[], Stream] | None,
         **shape: Any,
     ) -> Sample:
         """Returns the items `at`, which are drawable where `valid`. The caller holds the lock."""
         valid = None if valid is None else masks.dense(valid, at.step)
-        data, mask = self._expand(at, valid, **shape)
+        data, mask = self._expand(at, valid, stream, **shape)
         if (shares := self.sampler.shares(at)) is None:
             probabilities = tf.fill(tf.shape(at.step), 1 / tf.cast(mass, tf.float32))
         else:
@@ -145,16 +244,88 @@ class Engine(abc.ABC):
         ids = masks.select(valid, self.index.ids(at), -1)
         return Sample(data, SampleInfo(ids, probabilities, weights, mask))
 
+    def paced_draw(
+        self, body: Callable[[], Any], batch_size: int | tf.Tensor, label: str, ends_quietly: bool
+    ) -> Any:
+        """Returns `body()`, run under the lock once a draw of that size may go ahead."""
+
+        def judge() -> tuple[tf.Tensor, tf.Tensor]:
+            drawable = self.sampler.drawable()
+            return drawable.count, self._has_enough(drawable, batch_size)
+
+        if not self.pacing:
+            return self.runner.locked(body)
+        gate = self.pacing.draw_gate(judge, label, self.needs, ends_quietly)
+        return self.runner.locked(body, gate)
+
+    def paced_add(
+        self,
+        body: Callable[[], tuple[tf.Tensor, tf.Tensor]],
+        room: Callable[[], tuple[tf.Tensor, tf.Tensor]],
+        is_paced: bool,
+        others: tf.Tensor | None = None,
+    ) -> tf.Tensor:
+        """Returns the ids that a write gives, run under the lock once it may go ahead.
+
+        Args:
+            body: writes, and returns the ids and how many items count towards a ratio.
+            room: says if the write would spare a queue's unread items, and if it ever could.
+            is_paced: False for a loader, which neither waits nor counts.
+            others: the drawable items of other shards.
+        """
+        pacing = self.pacing
+
+        def add() -> tf.Tensor:
+            checked = self.steps.table.check_writable()
+            if not (pacing or checks.in_xla()):
+                checked += checks.require(self.is_open.value(), CLOSED_TO_ADDS)
+            counts = pacing and pacing.limiter.samples_per_insert and is_paced
+            is_warm = self._is_warm(others)[1] if counts else None
+            with tf.control_dependencies(checked):
+                ids, count = body()
+            if pacing:
+                pacing.note_add(None if is_warm is None else masks.select(is_warm, count, 0))
+            return ids
+
+        gate = pacing.add_gate(lambda: self.add_facts(room, others), is_paced) if pacing else None
+        return self.runner.locked(add, gate)
+
+    def add_facts(
+        self, room: Callable[[], tuple[tf.Tensor, tf.Tensor]], others: tf.Tensor | None
+    ) -> AddFacts:
+        """Returns what decides whether an add may go ahead."""
+        return AddFacts(
+            *self._is_warm(others), *(room() if isinstance(self.sampler, Queue) else ())
+        )
+
+    def _is_warm(self, others: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the drawable count, and whether that is enough for draws to begin."""
+        assert self.pacing is not None
+        drawable = self.sampler.drawable()
+        count = drawable.count if others is None else drawable.count + others
+        return count, self.pacing.is_warm(count) & (self.sampler.mass(drawable) > 0)
+
+    def _has_enough(self, drawable: Drawable, batch_size: int | tf.Tensor) -> tf.Tensor:
+        has_any, fewest = self.sampler.mass(drawable) > 0, self.sampler.fewest(batch_size)
+        if fewest is None:
+            return has_any
+        enough = drawable.count >= tf.cast(fewest, tf.int64)
+        if self.pacing and isinstance(self.sampler, Queue):
+            enough |= has_any & self.pacing.takes_short_batches()
+        return enough
+
     @abc.abstractmethod
     def steps_held(self) -> tf.Tensor:
         """Returns their number. It takes no lock."""
 
     @abc.abstractmethod
-    def shortage(self) -> list[str | tf.Tensor]:
-        """Returns the message for a draw that finds nothing."""
+    def shortage(self, batch_size: int | tf.Tensor) -> list[Any]:
+        """Returns the message for a draw that finds too little: text, and then counts."""
 
     @abc.abstractmethod
-    def _expand(self, at: Positions, valid: masks.Mask, **shape: Any) -> tuple[Nest, tf.Tensor]:
+    def _expand(
+        self, at: Positions, valid: masks.Mask, stream: Callable[[], Stream] | None, **shape: Any
+    ) -> tuple[Nest, tf.Tensor]:
         """Returns the data of items and its mask, with padding where they are not `valid`."""
 
     @abc.abstractmethod
@@ -162,8 +333,16 @@ class Engine(abc.ABC):
         """Returns which positions that `index.locate` gave are held."""
 
     @abc.abstractmethod
+    def _room_for_all(self, num_steps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Is the `room` of `paced_add`, for that many steps of each env."""
+
+    @abc.abstractmethod
     def _counts(self) -> dict[str, tf.Tensor]:
         """Returns `adds` and `drawable`, for `stats`."""
+
+    @abc.abstractmethod
+    def _end_episodes(self) -> None:
+        """Ends every open episode, as a following first step would."""
 
     @abc.abstractmethod
     def _forget(self) -> None:

@@ -2,6 +2,9 @@
 
 import math
 import numbers
+import os
+import pathlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,3 +47,14 @@ def instance(name: str, value: Any, kind: Any, example: str) -> None:
     if callable(value):
         hint = " Call the class to make one; in gin, write @name() with parentheses."
     raise TypeError(f"{name} must be like {example}, but got {value!r}.{hint}")
+
+
+def local_path(directory: str | os.PathLike[str]) -> pathlib.Path:
+    """Returns the path that the user meant, or refuses a URL."""
+    # One slash is enough, because `pathlib` drops the second. One letter is a drive.
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", os.fspath(directory)):
+        raise ValueError(
+            f"{os.fspath(directory)} is a URL, but this needs a directory on a local file system. "
+            "Copy a save from or to there, or use tf.train.Checkpoint."
+        )
+    return pathlib.Path(directory).expanduser()

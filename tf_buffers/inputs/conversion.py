@@ -50,6 +50,9 @@ def conform(value: Value, field: Field, axes: Axes) -> Value:
     What is unknown while tracing is checked when the graph runs.
     """
     wanted = [*(length for _, length in axes), *field.shape]
+    is_plain = all(type(length) is int for length in wanted)
+    if is_plain and rank(value) is not None and tuple(value.shape) == tuple(wanted):
+        return value
     known = [length if isinstance(length, int) else None for length in wanted]
     shape = tf.TensorShape(value.shape)
     named = [f"{n}={size}" if isinstance(size, int) else n for n, size in axes]

@@ -14,6 +14,11 @@ from tf_buffers.inputs import nests
 Path = tuple[Any, ...]
 
 
+def as_path(key: Any) -> Path:
+    """Returns a field's name, or a path of keys, as a path."""
+    return tuple(key) if isinstance(key, tuple | list) else (key,)
+
+
 class Field:
     """One leaf of a spec: its `name` for messages, its `path` of keys, and its type."""
 
@@ -66,13 +71,26 @@ class Fields:
     def __getitem__(self, index: int) -> Field:
         return self._fields[index]
 
-    def flatten(self, value: Nest) -> list[Any]:
-        """Returns the leaves of `value`, which must have the spec's structure."""
-        if self._root is None:
+    def flatten(self, value: Nest, path: Path = ()) -> list[Any]:
+        """Returns the leaves of `value`, which must have the structure of the spec at `path`."""
+        branch = self._root
+        for key in path:
+            assert branch is not None
+            branch = branch.children[branch.keys.index(key)]
+        if branch is None:
             return [value]
         leaves: list[Any] = []
-        self._root.collect(value, leaves)
+        branch.collect(value, leaves)
         return leaves
+
+    def has(self, key: Any) -> bool:
+        """Returns whether the spec has this name or path, even if it holds nothing."""
+        branch = self._root
+        for part in as_path(key):
+            if branch is None or part not in branch.keys:
+                return False
+            branch = branch.children[branch.keys.index(part)]
+        return True
 
     def fits(self, value: Nest) -> bool:
         """Returns whether `value` has the spec's structure."""
@@ -94,7 +112,7 @@ class Fields:
 
     def under(self, key: Any) -> list[int]:
         """Returns the indices of the fields below a name or a path of keys."""
-        path = tuple(key) if isinstance(key, tuple | list) else (key,)
+        path = as_path(key)
         return [i for i, field in enumerate(self) if field.path[: len(path)] == path]
 
     def need(self, key: Any, needed_by: str, fix: str = "") -> list[int]:

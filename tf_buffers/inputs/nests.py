@@ -61,6 +61,15 @@ def map_children(function: Callable[[Any, Nest], Nest], node: Nest) -> Nest:
     return maker(node, list(items))([function(key, item) for key, item in items.items()])
 
 
+def replace(node: Nest, path: tuple[Any, ...], function: Callable[[Nest], Nest]) -> Nest:
+    """Returns `node` with `function(item)` in place of the item at `path`."""
+    if not path:
+        return function(node)
+    return map_children(
+        lambda key, item: replace(item, path[1:], function) if key == path[0] else item, node
+    )
+
+
 def has_list(node: Nest) -> bool:
     """Returns whether `node` is or holds a list."""
     return kind(node) == "list" or bool(kind(node) and any(map(has_list, children(node).values())))

@@ -1,1 +1,1 @@
-"""Bridges to other libraries. Each module needs the extra of its name."""
+"""Bridges to other libraries and their data. Only they import optional packages."""

@@ -14,7 +14,7 @@ import tensorflow as tf
 import tqdm
 
 from tf_buffers.elements import FIRST, LAST, MID, Nest, Step
-from tf_buffers.inputs import conversion
+from tf_buffers.inputs import conversion, new_steps
 from tf_buffers.inputs.fields import Field, Fields
 from tf_buffers.replay.buffer import ReplayBuffer
 from tf_buffers.trajectory.buffer import TrajectoryReplayBuffer
@@ -29,6 +29,7 @@ _BLOCK_BYTES = 4 * 2**20
 _STRING_BYTES, _UNKNOWN_ELEMENTS = 2**12, 2**16
 # The Python objects of one array, which outweigh the data of a short episode.
 _ARRAY_BYTES = 128
+_PADDED_STEPS = 2**14
 
 
 class Episodes(NamedTuple):
@@ -175,11 +176,19 @@ def rows(steps: Nest, index: slice | np.ndarray) -> Nest:
 def _write(buffer: Buffer, block: Episodes, envs: np.ndarray) -> None:
     """Stores whole episodes, each for its env. No loader writes to a buffer anywhere else."""
     if isinstance(buffer, TrajectoryReplayBuffer):
-        for steps in _each(block):
-            buffer.append_trajectory(steps)
+        # A rank needs its trajectories padded, so only so many go at once.
+        is_ranked = isinstance(buffer._config.writer, MaxValueWriter)
+        most = max(_PADDED_STEPS // buffer.max_length, 1) if is_ranked else len(block.lengths)
+        edges = np.append(0, np.cumsum(block.lengths))
+        for first in range(0, len(block.lengths), most):
+            lengths = block.lengths[first : first + most].astype(np.int64)
+            steps = rows(block.steps, slice(edges[first], edges[first + len(lengths)]))
+            leaves = new_steps.parse(buffer._fields, 1, steps, timed=True).leaves
+            data, packed = buffer._engine.packing.send(leaves, 2)
+            buffer._engine.append(lengths, *data, packed=packed, is_paced=False)
     else:
         for steps, env, mask in _side_by_side(block, envs):
-            buffer.extend(steps, env=env, mask=mask)
+            buffer._write(buffer._parse(steps, env, mask, None, True), True, is_paced=False)
 
 
 def _num_rings(buffer: Buffer | None) -> int:
@@ -302,19 +311,11 @@ def _exact_buffer(steps: Nest, lengths: np.ndarray) -> TrajectoryReplayBuffer:
 
 
 def _need_max_length(buffer: TrajectoryReplayBuffer, longest: int) -> None:
-    if longest <= buffer.max_length:
-        return
-    # A buffer that leaves boundaries out takes one step more. Tracing asks it, and stores nothing.
-    steps = tf.nest.map_structure(
-        lambda spec: tf.TensorSpec([longest, *spec.shape], spec.dtype), buffer.data_spec
-    )
-    try:
-        tf.function(buffer.append_trajectory, autograph=False).get_concrete_function(steps)
-    except ValueError:
+    if longest - (not buffer._config.include_boundary) > buffer.max_length:
         raise ValueError(
             f"The longest episode has {longest} steps with its boundary, but the buffer has "
             f"max_length={buffer.max_length}. Build it with max_length={longest}."
-        ) from None
+        )
 
 
 def _warn_if_too_small(buffer: Buffer, name: str, count: int, total: int, needed: int) -> None:

@@ -7,10 +7,12 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers import validate
+from tf_buffers import tf_internals, validate
 from tf_buffers.elements import FIRST, Nest
 from tf_buffers.inputs import new_steps
 from tf_buffers.replay.buffer import ReplayBuffer
+from tf_buffers.tables.frame_stack import CHECKED_STEPS
+from tf_buffers.trajectory.buffer import TrajectoryReplayBuffer
 
 
 @gin.configurable(module="tf_buffers")
@@ -19,7 +21,8 @@ class StagedObserver:
 
     A call into TensorFlow costs far more than copying a step, so this is the fast way
     to collect from Python. Steps are visible once they are flushed. A bad step is
-    refused when it is given, and those before it are kept.
+    refused when it is given, and those before it are kept. If a flush fails or is
+    interrupted, the next one writes just the steps that it did not.
 
     >>> buffer = ReplayBuffer({"reward": tf.TensorSpec([])}, capacity=100)
     >>> with StagedObserver(buffer) as observer:
@@ -28,53 +31,72 @@ class StagedObserver:
     1
 
     Args:
-        buffer: the `ReplayBuffer` to write to.
+        buffer: the `ReplayBuffer` or `TrajectoryReplayBuffer` to write to.
         num_steps: the calls to gather into one block.
     """
 
-    def __init__(self, buffer: ReplayBuffer, num_steps: int = 64):
-        validate.instance("buffer", buffer, ReplayBuffer, "ReplayBuffer(data_spec, capacity)")
+    def __init__(self, buffer: ReplayBuffer | TrajectoryReplayBuffer, num_steps: int = 64):
+        kinds = ReplayBuffer | TrajectoryReplayBuffer
+        validate.instance("buffer", buffer, kinds, "ReplayBuffer(data_spec, capacity)")
         self._buffer = buffer
-        self._fields = buffer._config.fields
+        self._fields = buffer._fields
         self._num_steps = validate.whole_number("num_steps", num_steps)
+        buffer._check_block(self._num_steps)
         outer = (buffer.num_envs, self._num_steps)
         # Steps are copied straight into the packed columns that a flush sends.
         self._columns, leaves = buffer._engine.packing.empty_arrays(outer)
         self._stages = [[leaf[:, time] for leaf in leaves] for time in range(self._num_steps)]
         self._mask = np.ones(outer, bool)
         self._priority = np.full(outer, np.nan, np.float32)  # NaN asks for the default.
-        self._has_priority = False
-        self._staged = 0
-        self._closed = False
-        self._lock = threading.Lock()
         # Steps that are already as the stages want them need no further checks.
-        self._ready = [(np.ndarray, s.dtype, s.shape) for s in self._stages[0]]
-        self._has_frames = buffer._config.frame_stack is not None
-        self._has_strings = any(field.dtype == tf.string for field in self._fields)
+        shapes = [(s.dtype, s.shape) for s in self._stages[0]]
+        self._ready = [shapes] + [[(d, s[1:]) for d, s in shapes]] * (buffer.num_envs == 1)
+        if any(field.dtype == tf.string for field in self._fields):
+            self._ready = []
+        self._has_frames = bool(buffer._stacked_fields())
+        self._direct_calls = CHECKED_STEPS * self._has_frames
+
+        # Ctrl-C may come between a write and the note that it was made. So the write itself
+        # counts its steps, and `_written` is None while only that count can tell.
+        with tf.init_scope(), buffer._runner.placed():
+            self._receipt = tf_internals.plain_variable(lambda: tf.zeros([], tf.int64), "receipt")
+        self._given = 0
+        self._written: int | None = 0
+        self._closed = False
+        self._lock = threading.RLock()
 
     def __call__(
         self, step: Nest, *, env: Any = None, mask: Any = None, priority: Any = None
     ) -> None:
-        """Copies one step for each env. The arguments are those of `ReplayBuffer.add`."""
+        """Copies one step for each env. The arguments are those of the buffer's `add`."""
         if not tf.executing_eagerly():
             raise ValueError("StagedObserver works on the host. In a graph, use buffer.add.")
-        leaves = self._fields.flatten(step)
-        is_plain = env is None and mask is None and priority is None
-        block = None
-        if not (is_plain and self._is_ready(leaves)):
-            block = self._parse(step, env, mask, priority)
+        leaves, new = self._fields.flatten(step), None
+        if not (env is None and mask is None and priority is None and self._is_ready(leaves)):
+            new = self._buffer._parse(step, env, mask, priority, False)
         with self._lock:
             if self._closed:
                 raise ValueError("This StagedObserver is closed. Make a new one.")
-            if self._staged == self._num_steps:  # The last flush was interrupted.
-                self._flush()
-            if block is None:
-                for stage, leaf in zip(self._stages[self._staged], leaves, strict=False):
+            if self._direct_calls:  # The buffer checks that an env's first stacks slide.
+                assert isinstance(self._buffer, ReplayBuffer)
+                self._buffer.add(step, env=env, mask=mask, priority=priority)
+                self._direct_calls -= 1
+                return
+            time = self._given % self._num_steps
+            if not time:
+                self._flush()  # In case the last one failed.
+                self._mask.fill(True)
+                self._priority.fill(np.nan)
+            if new is None:
+                self._mask[:, time] = True
+                for stage, leaf in zip(self._stages[time], leaves, strict=False):
                     stage[...] = leaf
             else:
-                self._stage(block)
-            self._staged += 1
-            if self._staged == self._num_steps:
+                self._stage(new, time)
+            if self._has_frames:
+                self._check_first_stacks(time)
+            self._given += 1
+            if time + 1 == self._num_steps:
                 self._flush()
 
     def flush(self) -> None:
@@ -83,7 +105,7 @@ class StagedObserver:
             self._flush()
 
     def close(self) -> None:
-        """Flushes, and refuses further steps."""
+        """Flushes, and refuses further steps. It does not close the buffer."""
         with self._lock:
             self._flush()
             self._closed = True
@@ -95,47 +117,37 @@ class StagedObserver:
         self.close()
 
     def _is_ready(self, leaves: list[Any]) -> bool:
-        if self._has_frames or self._has_strings:
-            return False
         try:
-            return [(type(leaf), leaf.dtype, leaf.shape) for leaf in leaves] == self._ready
-        except AttributeError:
+            return [(leaf.dtype, leaf.shape) for leaf in leaves] in self._ready
+        except (AttributeError, TypeError):
             return False
 
-    def _parse(self, step: Nest, env: Any, mask: Any, priority: Any) -> new_steps.NewSteps:
-        block = self._buffer._parse(step, env, mask, priority, False)
-        step_type = self._fields.step_type
-        if (
-            self._has_frames
-            and step_type is not None
-            and FIRST in np.asarray(block.leaves[step_type])
-        ):
-            leaves = [tf.convert_to_tensor(leaf) for leaf in block.leaves]
-            self._buffer._engine.steps.encode(leaves, 1, block.mask)
-        return block
-
-    def _stage(self, block: new_steps.NewSteps) -> None:
-        envs, time = slice(None) if block.env is None else block.env, self._staged
-        for stage, leaf in zip(self._stages[time], block.leaves, strict=True):
+    def _stage(self, new: new_steps.NewSteps, time: int) -> None:
+        envs = slice(None) if new.env is None else new.env
+        for stage, leaf in zip(self._stages[time], new.leaves, strict=True):
             stage[envs] = leaf
         self._mask[:, time] = False
-        self._mask[envs, time] = True if block.mask is None else block.mask
-        if block.priority is not None:
-            self._priority[envs, time] = block.priority
-            self._has_priority = True
+        self._mask[envs, time] = True if new.mask is None else new.mask
+        self._priority[envs, time] = np.nan if new.priority is None else new.priority
+
+    def _check_first_stacks(self, time: int) -> None:
+        stages = self._stages[time]
+        if FIRST in stages[self._fields.step_type or 0].tolist():
+            self._buffer._engine.check_first_stacks(self._mask[:, time], *stages)
 
     def _flush(self) -> None:
-        if not self._staged:
+        if self._written is None:
+            self._written = int(self._receipt)
+        if self._written == self._given:
             return
-        staged = np.s_[:, : self._staged]
-        self._buffer._engine.write(
-            None,
-            None if self._mask.all() else self._mask[staged],
-            self._priority[staged] if self._has_priority else None,
-            *(column[staged] for column in self._columns),
-            timed=True,
-            packed=True,
+        first = self._written % self._num_steps
+        staged = np.s_[:, first : first + self._given - self._written]
+        mask, priority = self._mask[staged], self._priority[staged]
+        self._written = None
+        self._buffer._write_staged(
+            self._receipt.handle,
+            None if mask.all() else mask,
+            None if np.isnan(priority).all() else priority,
+            [column[staged] for column in self._columns],
         )
-        self._staged, self._has_priority = 0, False
-        self._mask.fill(True)
-        self._priority.fill(np.nan)
+        self._written = self._given

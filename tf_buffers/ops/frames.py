@@ -3,7 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers.ops import checks
+from tf_buffers.ops import checks, control
+
+# What each byte of a word counts for, in the machine's byte order.
+_PLACES = np.eye(4, dtype=np.uint8).view(np.uint32).ravel()
 
 
 def begin_with(padding: str, stacks: tf.Tensor, axis: int, begins: tf.Tensor) -> tf.Tensor:
@@ -19,21 +22,36 @@ def begin_with(padding: str, stacks: tf.Tensor, axis: int, begins: tf.Tensor) ->
     def check() -> tf.Tensor:
         older, newest = tf.split(stacks, [-1, 1], axis)
         expected = newest if padding == "repeat" else tf.zeros_like(newest)
-        same = _equal(older, expected)
-        if stacks.dtype.is_floating:
-            same |= tf.math.is_nan(older) & tf.math.is_nan(expected)
-        return ~begins | tf.reduce_all(same, list(range(begins.shape.rank, stacks.shape.rank)))
+        # Broadcasting comparisons stop at five axes.
+        expected = tf.broadcast_to(expected, tf.shape(older))
+        return ~begins | _same(older, expected, begins.shape.rank)
 
     # Few steps begin an episode, and comparing whole stacks would double an add.
-    return tf.cond(tf.reduce_any(begins), check, lambda: tf.ones_like(begins))
+    cond = tf.cond if checks.in_xla() else control.branch
+    return cond(tf.reduce_any(begins), check, lambda *_: tf.ones_like(begins))
+
+
+def slide(before: tf.Tensor, stacks: tf.Tensor, axis: int, outer_rank: int) -> tf.Tensor:
+    """Returns which stacks are those `before` moved on by a frame, or are blank like padding."""
+    kept, older = tf.split(before, [1, -1], axis)[1], tf.split(stacks, [-1, 1], axis)[0]
+    return _same(kept, older, outer_rank) | _same(stacks, tf.zeros_like(stacks), outer_rank)
+
+
+def newest(stacks: tf.Tensor, axis: int) -> tf.Tensor:
+    """Returns the last frame of stacks."""
+    if _is_words(stacks, axis, axis):
+        # Arithmetic works on many words at once, and a gather byte by byte.
+        shift = int(_PLACES[-1]).bit_length() - 1
+        words = tf.bitcast(stacks, tf.uint32)
+        return tf.cast(tf.bitwise.right_shift(words, tf.constant(shift, tf.uint32)), tf.uint8)
+    return tf.gather(stacks, stacks.shape.as_list()[axis] - 1, axis=axis)
 
 
 def move_axis(tensor: tf.Tensor, source: int, target: int) -> tf.Tensor:
     """Returns `tensor` with its axis `source` moved to `target`, which is not before it."""
     if source == target:
         return tensor
-    is_word = tensor.dtype == tf.uint8 and tensor.shape.as_list()[source] == 4
-    if is_word and target == tensor.shape.rank - 1 and checks.in_xla():
+    if _is_words(tensor, source, target) and checks.in_xla():
         return _interleave(tf.unstack(tensor, axis=source))
     order = [axis for axis in range(tensor.shape.rank) if axis != source]
     order.insert(target, source)
@@ -45,11 +63,20 @@ def _interleave(planes: list[tf.Tensor]) -> tf.Tensor:
 
     XLA transposes byte by byte, but does arithmetic on many words at once.
     """
-    places = np.eye(4, dtype=np.uint8).view(np.uint32).ravel()  # In the machine's byte order.
-    terms = [tf.cast(plane, tf.uint32) * place for plane, place in zip(planes, places, strict=True)]
+    terms = [
+        tf.cast(plane, tf.uint32) * place for plane, place in zip(planes, _PLACES, strict=True)
+    ]
     return tf.bitcast(sum(terms[1:], terms[0]), tf.uint8)
 
 
-def _equal(stacks: tf.Tensor, frame: tf.Tensor) -> tf.Tensor:
-    # Broadcasting comparisons stop at five axes.
-    return tf.equal(stacks, tf.broadcast_to(frame, tf.shape(stacks)))
+def _is_words(tensor: tf.Tensor, axis: int, target: int) -> bool:
+    """Returns whether `axis` has four bytes, which at `target` would make one word."""
+    has_four = tensor.dtype == tf.uint8 and tensor.shape.as_list()[axis] == 4
+    return has_four and target == tensor.shape.rank - 1
+
+
+def _same(first: tf.Tensor, second: tf.Tensor, outer_rank: int) -> tf.Tensor:
+    same = tf.equal(first, second)
+    if first.dtype.is_floating:
+        same |= tf.math.is_nan(first) & tf.math.is_nan(second)
+    return tf.reduce_all(same, list(range(outer_rank, first.shape.rank)))

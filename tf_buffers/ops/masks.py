@@ -22,6 +22,13 @@ def select(mask: Mask, values: tf.Tensor, otherwise: Any) -> tf.Tensor:
     return tf.where(mask, values, tf.convert_to_tensor(otherwise, values.dtype))
 
 
+def choose(mask: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """Is `tf.where` for tensors of any rank. Its own broadcasting stops at a few axes."""
+    if first.shape.rank > 4:
+        mask = tf.broadcast_to(mask, tf.shape(first))
+    return tf.where(mask, first, second)
+
+
 def dense(mask: Mask, template: tf.Tensor) -> tf.Tensor:
     """Returns `mask` as a tensor of the shape of `template`."""
     if mask is None:

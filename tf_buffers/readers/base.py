@@ -2,24 +2,32 @@
 
 import abc
 
+import tensorflow as tf
+
 from tf_buffers.elements import Nest
 from tf_buffers.inputs.fields import Fields
 from tf_buffers.ops import masks
+from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.index import Positions
 from tf_buffers.tables.starts import StartRule
-from tf_buffers.tables.steps import Steps
+from tf_buffers.tables.step_items import StepItems
 
 
 class Reader(abc.ABC):
     """A frozen description. The state that its rule needs is built by the buffer."""
+
+    _is_random = False
 
     @abc.abstractmethod
     def _rule(self, fields: Fields) -> StartRule:
         """Returns which steps are starts, or raises if `fields` lacks what it needs."""
 
     @abc.abstractmethod
-    def _read(self, steps: Steps, at: Positions, valid: masks.Mask) -> tuple[Nest, masks.Mask]:
+    def _read(
+        self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
+    ) -> tuple[Nest, tf.Tensor]:
         """Returns the items that start `at`, and the mask of their outer axes.
 
-        The starts are drawable where `valid`. Other rows must come back as padding.
+        The starts are drawable where `valid`. Other rows must come back as padding. A reader
+        that `_is_random` gets a `stream` in a draw, and may use its forks.
         """

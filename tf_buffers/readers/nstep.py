@@ -11,9 +11,10 @@ from tf_buffers.inputs.fields import Fields
 from tf_buffers.inputs.nests import child
 from tf_buffers.ops import masks, nstep, shapes, windows
 from tf_buffers.readers.base import Reader
+from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.index import Positions
 from tf_buffers.tables.starts import StartRule
-from tf_buffers.tables.steps import Steps
+from tf_buffers.tables.step_items import StepItems
 
 _FOLDED = ("observation", "action", "reward", "discount")
 
@@ -50,53 +51,67 @@ class NStepReader(Reader):
         object.__setattr__(self, "gamma", validate.real_number("gamma", self.gamma, 1))
 
     def _rule(self, fields: Fields) -> StartRule:
-        fields.need_episodes(repr(self), 'use WindowReader with episodes="cross"')
-        fix = "Add it, or use WindowReader."
-        found = {name: fields.need(name, repr(self), fix) for name in _FOLDED}
-        for index in found["reward"] + found["discount"]:
-            field = fields[index]
-            if not field.dtype.is_floating:
-                raise TypeError(
-                    f"{self!r} needs {field.name} to be a float, but it is "
-                    f"{field.dtype.name}. Change its dtype in data_spec."
-                )
-        for index in found["reward"]:
-            _discount_of(fields, index)
-        return StartRule(span=self.n + 1, shortest=2, takes_terminal=True)
+        return rule(fields, self.n, repr(self))
 
-    def _read(self, steps: Steps, at: Positions, valid: masks.Mask) -> tuple[Nest, masks.Mask]:
-        fields, rows = steps.fields, None if valid is None else valid[:, None]
-        window = steps.read(at.windows(self.n + 1), rows, "step_type", "reward", "discount")
-        leaves, step_types = fields.flatten(window), child(window, "step_type")
-        in_episode = windows.same_episode(step_types)
-        # A step counts if the one after it is in the same episode, or if it needs none.
-        followed = in_episode[:, 1:]
-        terminal = steps.is_terminal(leaves, 2) & tf.not_equal(step_types, LAST)
-        counted = followed | (in_episode & terminal)[:, :-1]
+    def _read(
+        self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
+    ) -> tuple[Nest, tf.Tensor]:
+        return transitions(items, at, valid, self.n, self.gamma)
 
-        factors, folded = {}, list(leaves)
-        for index in fields.under("discount"):
-            discounts = self.gamma * leaves[index][:, :-1]
-            factors[index] = masks.select(shapes.align(counted, discounts), discounts, 1)
-            product = tf.reduce_prod(factors[index], 1)
-            folded[index] = masks.select(shapes.align(valid, product), product, 0)
-        for index in fields.under("reward"):
-            own = factors[_discount_of(fields, index)]
-            folded[index] = nstep.discounted_sum(leaves[index][:, :-1], own, counted)
 
-        first = steps.pick(window, at, 0, valid)
-        last = steps.pick(window, at, masks.count(followed, 1), valid, "observation")
-        folded = fields.pack(folded)
-        transition = NStepTransition(
-            observation=child(first, "observation"),
-            action=child(first, "action"),
-            reward=child(folded, "reward"),
-            discount=child(folded, "discount"),
-            next_observation=child(last, "observation"),
-            num_steps=tf.reduce_sum(tf.cast(counted, tf.int32), 1),
-            extras={name: child(first, name) for name in fields.names if name not in _FOLDED},
-        )
-        return transition, masks.dense(valid, at.step)
+def rule(fields: Fields, n: int, reader: str) -> StartRule:
+    """Returns which steps start a transition, or raises what `reader` lacks in `fields`."""
+    fields.need_episodes(reader, 'use WindowReader with episodes="cross"')
+    fix = "Add it, or use WindowReader."
+    found = {name: fields.need(name, reader, fix) for name in _FOLDED}
+    for index in found["reward"] + found["discount"]:
+        field = fields[index]
+        if not field.dtype.is_floating:
+            raise TypeError(
+                f"{reader} needs {field.name} to be a float, but it is "
+                f"{field.dtype.name}. Change its dtype in data_spec."
+            )
+    for index in found["reward"]:
+        _discount_of(fields, index)
+    return StartRule(span=n + 1, shortest=2, takes_terminal=True)
+
+
+def transitions(
+    items: StepItems, at: Positions, valid: masks.Mask, n: int, gamma: float
+) -> tuple[NStepTransition, tf.Tensor]:
+    """Returns the transitions that start `at`, and their mask."""
+    steps, fields = items.steps, items.steps.fields
+    positions, rows = at.windows(n + 1), None if valid is None else valid[:, None]
+    window = steps.read(positions, rows, "step_type", "reward", "discount")
+    leaves, step_types = fields.flatten(window), child(window, "step_type")
+    in_episode = windows.same_episode(step_types) & items.is_stored(positions)
+    # A step counts if the one after it is in the same episode, or if it needs none.
+    followed = in_episode[:, 1:]
+    terminal = steps.is_terminal(leaves, 2) & tf.not_equal(step_types, LAST)
+    counted = followed | (in_episode & terminal)[:, :-1]
+
+    factors, folded = {}, list(leaves)
+    for index in fields.under("discount"):
+        discounts = gamma * leaves[index][:, :-1]
+        factors[index] = masks.select(shapes.align(counted, discounts), discounts, 1)
+        product = tf.reduce_prod(factors[index], 1)
+        folded[index] = masks.select(shapes.align(valid, product), product, 0)
+    for index in fields.under("reward"):
+        own = factors[_discount_of(fields, index)]
+        folded[index] = nstep.discounted_sum(leaves[index][:, :-1], own, counted)
+
+    first, last = steps.pick_ends(window, at, masks.count(followed, 1), valid, "observation")
+    folded = fields.pack(folded)
+    transition = NStepTransition(
+        observation=child(first, "observation"),
+        action=child(first, "action"),
+        reward=child(folded, "reward"),
+        discount=child(folded, "discount"),
+        next_observation=child(last, "observation"),
+        num_steps=tf.reduce_sum(tf.cast(counted, tf.int32), 1),
+        extras={name: child(first, name) for name in fields.names if name not in _FOLDED},
+    )
+    return transition, masks.dense(valid, at.step)
 
 
 def _discount_of(fields: Fields, reward_index: int) -> int:

@@ -3,15 +3,17 @@
 import dataclasses
 
 import gin
+import tensorflow as tf
 
 from tf_buffers import validate
 from tf_buffers.elements import Nest
 from tf_buffers.inputs.fields import Fields
 from tf_buffers.ops import masks
 from tf_buffers.readers.base import Reader
+from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.index import Positions
 from tf_buffers.tables.starts import StartRule
-from tf_buffers.tables.steps import Steps
+from tf_buffers.tables.step_items import StepItems
 
 
 @gin.configurable(module="tf_buffers")
@@ -34,5 +36,7 @@ class StepReader(Reader):
         fields.need_episodes(repr(self), "set include_boundary=True")
         return StartRule(shortest=1, skips_boundary=True, needs_order=False)
 
-    def _read(self, steps: Steps, at: Positions, valid: masks.Mask) -> tuple[Nest, masks.Mask]:
-        return steps.read(at, valid), masks.dense(valid, at.step)
+    def _read(
+        self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
+    ) -> tuple[Nest, tf.Tensor]:
+        return items.steps.read(at, valid), masks.dense(valid, at.step)

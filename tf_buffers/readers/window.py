@@ -3,6 +3,7 @@
 import dataclasses
 
 import gin
+import tensorflow as tf
 
 from tf_buffers import validate
 from tf_buffers.elements import Nest
@@ -10,9 +11,10 @@ from tf_buffers.inputs.fields import Fields
 from tf_buffers.inputs.nests import child
 from tf_buffers.ops import masks, windows
 from tf_buffers.readers.base import Reader
+from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.index import Positions
 from tf_buffers.tables.starts import StartRule
-from tf_buffers.tables.steps import Steps
+from tf_buffers.tables.step_items import StepItems
 
 
 @gin.configurable(module="tf_buffers")
@@ -46,10 +48,12 @@ class WindowReader(Reader):
             return StartRule(self.length, 1, self.stride, skips_boundary=True)
         return StartRule(self.length, self.length, self.stride)
 
-    def _read(self, steps: Steps, at: Positions, valid: masks.Mask) -> tuple[Nest, masks.Mask]:
+    def _read(
+        self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
+    ) -> tuple[Nest, tf.Tensor]:
         window = at.windows(self.length)
         mask = None if valid is None else valid[:, None]
         if self.episodes == "pad":
-            step_types = child(steps.read(window, None, "step_type"), "step_type")
-            mask = masks.both(mask, windows.same_episode(step_types))
-        return steps.read(window, mask), masks.dense(mask, window.step)
+            step_types = child(items.steps.read(window, None, "step_type"), "step_type")
+            mask = masks.both(mask, windows.same_episode(step_types) & items.is_stored(window))
+        return items.steps.read(window, mask), masks.dense(mask, window.step)

@@ -1,30 +1,38 @@
 """The buffer of steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import gin
 import tensorflow as tf
 
-from tf_buffers import validate
+from tf_buffers import pacing, validate
 from tf_buffers.elements import Nest
 from tf_buffers.inputs import new_steps
 from tf_buffers.inputs.fields import Fields
 from tf_buffers.ops import control
+from tf_buffers.pacing import RateLimiter
 from tf_buffers.readers.base import Reader
 from tf_buffers.readers.step import StepReader
 from tf_buffers.replay import saving
 from tf_buffers.replay.config import ReplayConfig
 from tf_buffers.replay.state import ReplayState
 from tf_buffers.replay.step_buffer import StepBuffer
+from tf_buffers.runtime.variables import is_host
 from tf_buffers.samplers.base import Sampler
+from tf_buffers.samplers.queue import QueueSampler
 from tf_buffers.samplers.uniform import UniformSampler
 from tf_buffers.saving.archive import Draft, Saved
+from tf_buffers.tables import storage_choices
+from tf_buffers.tables.columns import Storage
 from tf_buffers.tables.frame_stack import FrameStack
 from tf_buffers.writers.base import Writer
 from tf_buffers.writers.round_robin import RoundRobinWriter
 
 _Result = TypeVar("_Result")
+
+# A smaller buffer is in a test or a toy, which would end before compiling had paid off.
+_SMALLEST_COMPILED = 4096
 
 
 @gin.configurable(module="tf_buffers")
@@ -53,6 +61,8 @@ class ReplayBuffer(StepBuffer):
         reader: `StepReader()` by default.
         sampler: `UniformSampler()` by default.
         frame_stack: a `FrameStack`, to store one frame of each stacked observation.
+        storage: maps a field's name or tuple path to `Compressed()` or `OnDisk(directory)`.
+        limiter: a `RateLimiter`, to make calls wait for the other side.
         seed: makes the draws repeatable, in every mode alike.
         device: where the variables live and the work runs. By default that of the enclosing
             `tf.device`, or else the CPU.
@@ -69,19 +79,24 @@ class ReplayBuffer(StepBuffer):
         reader: Reader | None = None,
         sampler: Sampler | None = None,
         frame_stack: FrameStack | None = None,
+        storage: Mapping[Any, Storage] | None = None,
+        limiter: RateLimiter | None = None,
         seed: int | None = None,
         device: str | None = None,
         name: str | None = None,
     ):
-        super().__init__(device, name)
+        super().__init__(device, name, storage_choices.NO_XLA if storage else None)
+        fields = Fields(data_spec)
         config = self._config = ReplayConfig(
-            Fields(data_spec),
+            fields,
             validate.whole_number("capacity", capacity),
             validate.whole_number("num_envs", num_envs),
             RoundRobinWriter() if writer is None else writer,
             StepReader() if reader is None else reader,
             UniformSampler() if sampler is None else sampler,
             frame_stack,
+            storage_choices.by_index(fields, storage),
+            limiter,
             seed,
         )
         self._engine = self._variables.build(lambda v: ReplayState(v, self._runner, config))
@@ -91,6 +106,15 @@ class ReplayBuffer(StepBuffer):
             fields=[field.layout() for field in config.fields],
             starts=config.reader._rule(config.fields).layout(),
             sampler=config.sampler._layout(),
+            storage=storage_choices.layout(fields, config.storage),
+        )
+        self._check_limiter()
+        self._runner.compiles = (
+            self.capacity >= _SMALLEST_COMPILED
+            and tf.test.is_built_with_xla()
+            and is_host(self._variables.device)
+            and not config.storage
+            and not any(field.dtype == tf.string or field.dtype.is_complex for field in fields)
         )
 
     @property
@@ -131,9 +155,21 @@ class ReplayBuffer(StepBuffer):
         return self._runner.exclusive(fn)
 
     def __repr__(self) -> str:
-        names = ("num_envs", "writer", "reader", "sampler", "frame_stack")
+        names = ("num_envs", "writer", "reader", "sampler", "frame_stack", "limiter")
         parts = {name: getattr(self._config, name) for name in names}
         return self._summary(self._engine.steps_held, capacity=self.capacity, **parts)
+
+    def _check_limiter(self) -> None:
+        pacing.check_size(self._config.limiter, self._engine.most_items)
+
+    def _check_block(self, num_steps: int) -> None:
+        """Refuses blocks of that many steps for each env, if they could never be written."""
+        length = self._engine.index.length
+        if isinstance(self.sampler, QueueSampler) and num_steps > length:
+            raise ValueError(
+                f"A block of {num_steps} steps could never fit in a queue that holds {length} of "
+                "each env. Lower num_steps, or raise capacity."
+            )
 
     def _parse(
         self, data: Nest, env: Any, mask: Any, priority: Any, timed: bool
@@ -143,10 +179,19 @@ class ReplayBuffer(StepBuffer):
         fields, num_envs = self._config.fields, self._config.num_envs
         return new_steps.parse(fields, num_envs, data, env, mask, priority, timed=timed)
 
-    def _write(self, new: new_steps.NewSteps, timed: bool) -> tf.Tensor:
+    def _write(self, new: new_steps.NewSteps, timed: bool, is_paced: bool = True) -> tf.Tensor:
         data, packed = self._engine.packing.send(new.leaves, 1 + timed)
-        inputs = (new.env, new.mask, new.priority, *data)
-        return self._engine.write(*inputs, timed=timed, packed=packed, env_omitted=new.env_omitted)
+        return self._engine.write(
+            *(new.env, new.mask, new.priority, None, None, *data),
+            timed=timed,
+            packed=packed,
+            env_omitted=new.env_omitted,
+            is_paced=is_paced,
+        )
+
+    def _write_staged(self, receipt: tf.Tensor, mask: Any, priority: Any, columns: list) -> None:
+        """Writes `[num_envs, time]` packed steps, and adds `time` to the variable `receipt`."""
+        self._engine.write(None, mask, priority, receipt, None, *columns, timed=True, packed=True)
 
     def _export(self, draft: Draft) -> dict[str, Any]:
         return saving.export(draft, self._variables, self._config, self._engine)

@@ -5,8 +5,10 @@ from typing import Any
 
 from tf_buffers import validate
 from tf_buffers.inputs.fields import Fields
+from tf_buffers.pacing import RateLimiter
 from tf_buffers.readers.base import Reader
 from tf_buffers.samplers.base import Sampler
+from tf_buffers.tables.columns import Storage
 from tf_buffers.tables.frame_stack import FrameStack
 from tf_buffers.writers.base import Writer
 
@@ -22,6 +24,8 @@ class ReplayConfig:
     reader: Reader
     sampler: Sampler
     frame_stack: FrameStack | None
+    storage: dict[int, Storage]
+    limiter: RateLimiter | None
     seed: int | None
 
     def __post_init__(self) -> None:
@@ -29,6 +33,7 @@ class ReplayConfig:
         validate.instance("reader", self.reader, Reader, "WindowReader(2)")
         validate.instance("sampler", self.sampler, Sampler, "PrioritizedSampler()")
         validate.instance("frame_stack", self.frame_stack, FrameStack | None, "FrameStack(4)")
+        validate.instance("limiter", self.limiter, RateLimiter | None, "RateLimiter(1000)")
 
     def describe(self) -> dict[str, Any]:
         """Returns the settings that stored data and a buffer must share, its fields aside."""

@@ -43,16 +43,23 @@ class StepBuffer(Buffer):
     def as_dataset(self, batch_size: int) -> tf.data.Dataset:
         """Returns a dataset of `(data, info)` draws. It may be built while empty.
 
-        It is endless, except that with an `EpochSampler` each pass is one fresh epoch.
-        It never reads ahead. Add `.prefetch` for that, and mind that a prefetching
-        dataset is another thread: see `exclusive`.
+        It is endless, except that with an `EpochSampler` each pass is one fresh epoch, and that
+        it ends where it would wait for a closed buffer. It never reads ahead. Add `.prefetch`
+        for that, and mind that a prefetching dataset is another thread: see `exclusive`.
         """
         return self._dataset(batch_size)
 
     def can_sample(self, batch_size: int | tf.Tensor = 1) -> tf.Tensor:
-        """Returns whether at least `batch_size` items are drawable, so `sample` works."""
+        """Returns whether `batch_size` items are drawable.
+
+        With a limiter or a queue, it is whether a draw of that size would go ahead now.
+        """
         return self._engine.can_sample(conversion.count("batch_size", batch_size))
 
     def num_adds(self) -> tf.Tensor:
         """Returns the number of steps ever added. `clear` does not reset it."""
         return self._engine.num_adds()
+
+    def _stacked_fields(self) -> list[int]:
+        stack = self._config.frame_stack
+        return self._fields.under(stack.key) if stack else []

@@ -1,22 +1,21 @@
 """The one way to make a call: as a graph function on the buffer's device, under its lock."""
 
 import functools
-import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import tensorflow as tf
 
-from tf_buffers.inputs.fields import Fields
 from tf_buffers.ops import control
 from tf_buffers.ops.checks import in_xla
+from tf_buffers.runtime import waiting
 from tf_buffers.runtime.lock import Lock
+from tf_buffers.runtime.traces import Trace, Traces
 
 _Result = TypeVar("_Result")
 
-# What `tf.function` gives its own calls: an op with no kernel on a device may move.
-_CONFIG = tf.compat.v1.ConfigProto(allow_soft_placement=True).SerializeToString()
+# Compiling takes about a second, so a program that keeps tracing must not keep compiling.
+_MOST_COMPILED = 24
 
 
 def traced(method: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -51,12 +50,13 @@ class Runner:
       buffers in opposite orders deadlock if the bodies are traced in line. It also
       gives a v1 graph the program order of `tf.function`.
     - Eagerly, one function is far cheaper than its ops one by one. It is traced once
-      for all sizes of its arguments.
+      for all sizes of its arguments, and again for a few sizes that keep coming.
     - Under XLA the method is traced in line, so no trace with a lock in it is reused.
 
     Attributes:
         device: where the work runs; None leaves that to the caller.
         xla_refusal: why calls cannot be compiled, or None if they can.
+        compiles: whether `compiled` may compile.
     """
 
     def __init__(self, device: str | None, xla_refusal: str | None = None):
@@ -64,16 +64,50 @@ class Runner:
         self.xla_refusal = xla_refusal
         with tf.init_scope(), self.placed():
             self.lock = Lock()
-        self._traces: dict[Hashable, _Trace] = {}
-        self._tracing = threading.Lock()
+        self.compiles = False
+        self._num_compiled = 0
+        self._traces: dict[Hashable, Traces] = {}
+        self._eager_gates: dict[tf.Graph, list[Any]] = {}
 
     def placed(self) -> Any:
         """Returns the scope that puts ops on the buffer's device."""
         return tf.device(self.device or "")
 
-    def locked(self, body: Callable[[], _Result]) -> _Result:
-        """Returns `body()`, run under the lock once all that it uses is ready."""
-        return self.lock.hold(body)
+    def locked(self, body: Callable[[], _Result], gate: waiting.Gate | None = None) -> _Result:
+        """Returns `body()`, run under the lock once all that it uses is ready.
+
+        With a `gate` it waits, outside the lock, until that lets it. XLA never waits.
+        """
+        if gate is None or in_xla():
+            return self.lock.hold(body)
+        return self.gated(gate, lambda: self.lock.hold(lambda: waiting.attempt(gate, body)))
+
+    def gated(self, gate: waiting.Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
+        """Returns the result of `try_once` once its status says that it went ahead."""
+        if tf.executing_eagerly():
+            return waiting.wait_eagerly(gate, try_once)
+        if (waits := self._eager_gates.get(tf.compat.v1.get_default_graph())) is None:
+            return waiting.wait_in_graph(gate, try_once)
+        # This is the trace of an eager call, which makes one attempt and leaves the rest to Python.
+        status, result = try_once()
+        waits += [gate, status]
+        return result
+
+    def compiled(self, body: Callable[[], _Result], *sized: Any) -> _Result:
+        """Returns `body()`, compiled by XLA if all of `sized` have static sizes.
+
+        Inside the lock, that keeps a call atomic and makes its many small ops one. `body`
+        cannot raise, so it must return what its caller needs to do so.
+        """
+        is_static = all(
+            x is None or isinstance(x, int) or (x.shape.rank and x.shape.is_fully_defined())
+            for x in sized
+        )
+        may_compile = self.compiles and self._num_compiled < _MOST_COMPILED
+        if not (is_static and may_compile) or in_xla() or tf.executing_eagerly():
+            return body()
+        self._num_compiled += 1
+        return control.trace(body, jit_compile=True)()
 
     def exclusive(self, function: Callable[[], _Result]) -> _Result:
         """Returns a user's `function()`, which must not take the lock itself, run under it."""
@@ -96,14 +130,12 @@ class Runner:
             return self._run_in_graph(method, owner, inputs, options)
         if self.lock.is_reentered():
             return method(owner, *map(_as_input, inputs), **options)
-        ranks = [v if v is None else 0 if type(v) is int else len(v.shape) for v in inputs]
-        key = (method, *ranks, *options.values())
-        if key not in self._traces:
-            with self._tracing:
-                if key not in self._traces:
-                    self._traces[key] = self._trace(method, owner, inputs, options)
-        given = [np.array(v, np.int32) if type(v) is int else v for v in inputs if v is not None]
-        return self._traces[key](given)
+        sizes = tuple([v if v is None or type(v) is int else _shape(v) for v in inputs])
+        key = (method, *[len(s) if type(s) is tuple else s and 0 for s in sizes], *options.items())
+        if (traces := self._traces.get(key)) is None:
+            trace = functools.partial(self._trace, method, owner, options)
+            traces = self._traces.setdefault(key, Traces(trace))
+        return traces(inputs, sizes)
 
     def _run_in_graph(
         self, method: Callable[..., Any], owner: Any, inputs: tuple, options: dict[str, Any]
@@ -124,22 +156,23 @@ class Runner:
             return function()
 
     def _trace(
-        self, method: Callable[..., Any], owner: Any, inputs: tuple, options: dict[str, Any]
-    ) -> "_Trace":
-        absent = [value is None for value in inputs]
+        self, method: Callable[..., Any], owner: Any, options: dict[str, Any], inputs: Sequence[Any]
+    ) -> Trace:
+        waits: list[Any] = []  # A gate and its status, if the method has one.
 
         def call(*tensors: tf.Tensor) -> Any:
-            given = iter(tensors)
-            return method(owner, *(None if lacks else next(given) for lacks in absent), **options)
+            given, graph = iter(tensors), tf.compat.v1.get_default_graph()
+            values = [next(given) if isinstance(v, tf.TensorSpec) else v for v in inputs]
+            self._eager_gates[graph] = waits
+            try:
+                result = method(owner, *values, **options)
+            finally:
+                del self._eager_gates[graph]
+            return (waits[1], result) if waits else result
 
-        signature = [
-            tf.TensorSpec([], tf.int32)
-            if type(value) is int
-            else tf.TensorSpec([None] * len(value.shape), tf.as_dtype(value.dtype))
-            for value in inputs
-            if value is not None
-        ]
-        return _Trace(self._concrete(call, method.__name__, *signature))
+        signature = [value for value in inputs if isinstance(value, tf.TensorSpec)]
+        function = self._concrete(call, method.__name__, *signature)
+        return Trace(function, waits[0] if waits else None)
 
     def _concrete(self, call: Callable[..., Any], name: str, *signature: tf.TensorSpec) -> Any:
         def placed(*tensors: tf.Tensor) -> Any:
@@ -154,28 +187,6 @@ def _as_input(value: Any) -> Any:
     return value if value is None or type(value) is int else tf.convert_to_tensor(value)
 
 
-class _Trace:
-    """A concrete function, called at a fraction of the usual cost in Python."""
-
-    def __init__(self, function: tf.types.experimental.ConcreteFunction):
-        self._function = function
-        self._captured = function.captured_inputs
-        self._dtypes = [tensor.dtype for tensor in function.outputs]
-        specs = tf.nest.map_structure(
-            lambda t: tf.TensorSpec([], t.dtype), function.structured_outputs
-        )
-        self._outputs = Fields(specs)
-        self._has_strings = any(tensor.dtype == tf.string for tensor in function.inputs)
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        # The raw op skips the binding and type checks of a call, which take longer
-        # than the work does. It reads NumPy numbers itself, but not NumPy strings.
-        if self._has_strings:
-            inputs = list(map(tf.convert_to_tensor, inputs))
-        outputs = tf.raw_ops.StatefulPartitionedCall(
-            args=inputs + self._captured,
-            Tout=self._dtypes,
-            f=self._function,
-            config_proto=_CONFIG,
-        )
-        return self._outputs.pack(outputs)
+def _shape(value: Any) -> tuple[int, ...]:
+    shape = value.shape
+    return shape if type(shape) is tuple else tuple(shape.as_list())

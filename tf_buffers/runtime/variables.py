@@ -44,6 +44,9 @@ class Variables:
             meaning never change without a new layout version.
         saved: what the buffer's state has declared for a save, in order.
         is_trial: whether `create` only adds up sizes: see `build`.
+        nbytes: the memory that the variables take when they are made.
+        varying_bytes: variables that count what more they have come to take.
+        why_no_checkpoint: the error, if some of the state is not in variables.
     """
 
     def __init__(self, device: str, is_trial: bool = False):
@@ -52,6 +55,9 @@ class Variables:
         self.by_key: dict[str, tf.Variable] = {}
         self.saved: list[SavedValue | SavedPerItem | SavedList] = []
         self.nbytes = 0
+        self.varying_bytes: list[tf.Variable] = []
+        self.why_no_checkpoint: str | None = None
+        self._passing: set[str] = set()
         self._fills: dict[str, Any] = {}
 
     def create(
@@ -62,6 +68,7 @@ class Variables:
         fill: Any = 0,
         *,
         saved_as: str | None = None,
+        lasts: bool = True,
     ) -> tf.Variable:
         """Returns a new variable.
 
@@ -72,6 +79,7 @@ class Variables:
             fill: what it starts as, also where a save or checkpoint lacks it. Or a function
                 that gives a value to broadcast, for a variable that `reset` leaves alone.
             saved_as: the name of its array, if a save keeps it whole.
+            lasts: False for one that a checkpoint resets, because it is about this process.
         """
         self.nbytes += math.prod(shape) * (_STRING_BYTES if dtype == tf.string else dtype.size)
         if self.is_trial:
@@ -83,6 +91,8 @@ class Variables:
             return tf.broadcast_to(value, tf.constant(shape, tf.int64))
 
         variable = self.by_key[key] = tf_internals.plain_variable(initial, key.split(".")[1])
+        if not lasts:
+            self._passing.add(key)
         if not callable(fill):
             self._fills[key] = fill
         if saved_as:
@@ -93,7 +103,7 @@ class Variables:
 
     def lasting(self) -> dict[str, tf.Variable]:
         """Returns the variables that a checkpoint holds."""
-        return dict(self.by_key)
+        return {key: v for key, v in self.by_key.items() if key not in self._passing}
 
     def reset(self, but: Container[str] = ()) -> None:
         """Puts the variables back to their `fill`, but for some keys."""
@@ -109,17 +119,18 @@ class Variables:
         """
         trial = Variables(self.device, is_trial=True)
         make(trial)
-        available = _host_memory() if _is_host(self.device) else tf.int64.max
+        available = _host_memory() if is_host(self.device) else tf.int64.max
         if trial.nbytes > available:
             raise ValueError(
                 f"This buffer needs {trial.nbytes:,} bytes, but the machine has {available:,}. "
-                "Lower the capacity, or use narrower dtypes or a frame_stack."
+                "Lower the capacity, use narrower dtypes or a frame_stack, or give the large "
+                "fields a storage of Compressed() or OnDisk(directory)."
             )
         with tf.init_scope(), tf.device(self.device):
             return make(self)
 
 
-def _is_host(device: str) -> bool:
+def is_host(device: str) -> bool:
     place = tf.DeviceSpec.from_string(device)
     return place.job in (None, "localhost") and place.device_type == "CPU"
 

@@ -31,6 +31,10 @@ class SamplerState(abc.ABC):
         With no `mass` it must change nothing, and may give any positions.
         """
 
+    def fewest(self, batch_size: int | tf.Tensor) -> int | tf.Tensor | None:
+        """Returns how many drawable items a batch needs, or None if one will do."""
+        return None
+
     def mass(self, drawable: Drawable) -> tf.Tensor:
         """Returns the total of all items' `shares`. At zero there is nothing to draw."""
         return drawable.count

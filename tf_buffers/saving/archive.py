@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
+from tf_buffers import validate
 from tf_buffers.saving import directories, manifest
 from tf_buffers.saving.directories import Directory
 from tf_buffers.saving.manifest import Entry
@@ -35,7 +36,7 @@ class Draft:
     """
 
     def __init__(self, directory: Directory, stop_if_asked: Callable[[], None] = lambda: None):
-        self._directory = directories.local_path(directory)
+        self._directory = validate.local_path(directory)
         self._stop_if_asked = stop_if_asked
         self._folder = self._directory / f"arrays-{uuid.uuid4().hex}"
         self._arrays: dict[str, _GrowingArray] = {}
@@ -103,7 +104,7 @@ class Saved:
     """
 
     def __init__(self, directory: Directory, stop_if_asked: Callable[[], None] = lambda: None):
-        self._directory = directories.local_path(directory)
+        self._directory = validate.local_path(directory)
         self._stop_if_asked = stop_if_asked
         self._files: dict[str, BinaryIO] = {}
         self._offsets: dict[str, int] = {}

@@ -33,10 +33,12 @@ class Header(tf.train.experimental.PythonState):
         self._stored_keys: list[str] = []
 
     def serialize(self) -> str:
+        self._refuse_if_partial()
         keys = list(self._variables.lasting()) if self._variables else []
         return json.dumps({"layout_version": LAYOUT_VERSION, **self._description, "keys": keys})
 
     def deserialize(self, string_value: str | bytes) -> None:
+        self._refuse_if_partial()
         stored = json.loads(string_value)
         version = stored.get("layout_version")
         if version == 1:
@@ -59,6 +61,10 @@ class Header(tf.train.experimental.PythonState):
         """Resets the variables that the checkpoint being read lacks."""
         if self._variables:
             self._variables.reset(but=self._stored_keys)
+
+    def _refuse_if_partial(self) -> None:
+        if self._variables and self._variables.why_no_checkpoint:
+            raise ValueError(self._variables.why_no_checkpoint)
 
 
 def tensors(variables: Variables, header: Header | None = None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pathlib
-import re
 import threading
 from collections.abc import Iterator
 
@@ -13,17 +12,6 @@ Directory = str | os.PathLike[str]
 
 # For systems and file systems that cannot lock a directory.
 _saving = threading.Lock()
-
-
-def local_path(directory: Directory) -> pathlib.Path:
-    """Returns the path that the user meant, or refuses a URL."""
-    # One slash is enough, because `pathlib` drops the second. One letter is a drive.
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", os.fspath(directory)):
-        raise ValueError(
-            f"{os.fspath(directory)} is a URL, but this needs a directory on a local file system. "
-            "Copy it from or to there, or use tf.train.Checkpoint."
-        )
-    return pathlib.Path(directory).expanduser()
 
 
 @contextlib.contextmanager

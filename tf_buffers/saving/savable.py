@@ -34,8 +34,9 @@ class Savable(CheckpointNode, abc.ABC):
 
     @property
     def nbytes(self) -> int:
-        """The memory that the variables take, the characters of strings aside."""
-        return self._variables.nbytes
+        """The memory that the buffer takes now, the characters of string fields aside."""
+        can_read = self._is_eager and tf.executing_eagerly()
+        return self._variables.nbytes + sum(map(int, self._variables.varying_bytes * can_read))
 
     def save(self, directory: Directory) -> None:
         """Writes a consistent snapshot into `directory`, replacing the last atomically.
@@ -79,7 +80,12 @@ class Savable(CheckpointNode, abc.ABC):
 
     def __del__(self, collect: Callable[[], int] = gc.collect) -> None:
         # Traced graphs hold the variables, and are full of cycles that only the collector frees.
-        if getattr(self.__dict__.get("_variables"), "nbytes", 0) > _WORTH_COLLECTING:
+        variables = self.__dict__.get("_variables")
+        if variables and (
+            variables.nbytes > _WORTH_COLLECTING
+            or variables.varying_bytes
+            or variables.why_no_checkpoint
+        ):
             self.__dict__.clear()
             collect()
 

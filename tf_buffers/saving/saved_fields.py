@@ -76,7 +76,7 @@ class SavedFields:
         """Writes some steps into a table whose fields `match`."""
         packing, keys = table.packing, list(map(_key, self.fields))
         leaves = [self.rows(keys.index(_key(field)), part) for field in packing.fields]
-        packed = zip(packing.pack_arrays(leaves, 1), packing.columns, strict=True)
+        packed = zip(packing.pack_arrays(leaves, 1), packing.groups, strict=True)
         table.write(rows, [tf.constant(array, column.dtype) for array, column in packed])
 
     def rows(self, index: int, part: slice) -> np.ndarray:

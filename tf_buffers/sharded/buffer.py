@@ -7,21 +7,28 @@ import gin
 import numpy as np
 import tensorflow as tf
 
-from tf_buffers import validate
+from tf_buffers import pacing, validate
 from tf_buffers.elements import Nest
 from tf_buffers.inputs import conversion, new_steps
 from tf_buffers.ops import control
+from tf_buffers.pacing import RateLimiter
 from tf_buffers.readers.base import Reader
 from tf_buffers.replay.buffer import ReplayBuffer
 from tf_buffers.replay.step_buffer import StepBuffer
 from tf_buffers.samplers.base import Sampler
 from tf_buffers.samplers.epoch import EpochSampler
+from tf_buffers.samplers.queue import QueueSampler
 from tf_buffers.saving.archive import Draft, Saved
 from tf_buffers.sharded.router import Router
 from tf_buffers.sharded.server import Server
 from tf_buffers.tables.frame_stack import FrameStack
 from tf_buffers.writers.base import Writer
 from tf_buffers.writers.max_value import MaxValueWriter
+
+
+class _Shard(ReplayBuffer):
+    def _check_limiter(self) -> None:
+        """Leaves that to the whole, which `min_size` is for."""
 
 
 @gin.configurable(module="tf_buffers")
@@ -50,6 +57,8 @@ class ShardedReplayBuffer(StepBuffer):
         reader: `StepReader()` by default.
         sampler: `UniformSampler()`, the default, or a `PrioritizedSampler`.
         frame_stack: a `FrameStack`, to store one frame of each stacked observation.
+        limiter: its `min_size` is for all shards together. Each shard keeps its own `owed` and
+            limits its own adds, and a draw goes ahead if any shard allows it.
         seed: makes the draws repeatable.
         name: the module's name.
     """
@@ -66,6 +75,7 @@ class ShardedReplayBuffer(StepBuffer):
         reader: Reader | None = None,
         sampler: Sampler | None = None,
         frame_stack: FrameStack | None = None,
+        limiter: RateLimiter | None = None,
         seed: int | None = None,
         name: str | None = None,
     ):
@@ -81,7 +91,7 @@ class ShardedReplayBuffer(StepBuffer):
         def build(index: int) -> ReplayBuffer:
             num_envs = len(range(index, self._num_actors, len(devices))) * self._envs_per_actor
             # Every argument is given, so that gin's bindings for other buffers stay out.
-            return ReplayBuffer(
+            return _Shard(
                 data_spec=data_spec,
                 capacity=ring * num_envs,
                 num_envs=num_envs,
@@ -89,12 +99,15 @@ class ShardedReplayBuffer(StepBuffer):
                 reader=reader,
                 sampler=sampler,
                 frame_stack=frame_stack,
+                storage=None,
+                limiter=limiter,
                 seed=None if seed is None else seed * len(devices) + index,
                 device=devices[index],
                 name=f"shard_{index}",
             )
 
         self._shards = tuple(map(build, range(len(devices))))
+        pacing.check_size(limiter, sum(shard._engine.most_items for shard in self._shards))
         self._config = self._shards[0]._config
         servers = [Server(s._engine, index, len(devices)) for index, s in enumerate(self._shards)]
         self._engine = Router(servers, self._num_actors, self._envs_per_actor)
@@ -242,6 +255,11 @@ def _refuse_inexact(writer: Writer | None, sampler: Sampler | None) -> None:
         raise ValueError(
             "ShardedReplayBuffer cannot take a MaxValueWriter: each shard would keep its own "
             "best, which are not the best of all. Use RoundRobinWriter, or one ReplayBuffer."
+        )
+    if isinstance(sampler, QueueSampler):
+        raise ValueError(
+            "ShardedReplayBuffer cannot take a QueueSampler: a call that is retried after a "
+            "worker's death would lose or repeat items. Use one ReplayBuffer as the queue."
         )
     if isinstance(sampler, EpochSampler):
         raise ValueError(

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
+from tf_buffers import pacing
 from tf_buffers.elements import LAST, Nest, Sample
 from tf_buffers.ops import checks, masks, shapes
 from tf_buffers.replay.state import ReplayState
+from tf_buffers.runtime import waiting
 from tf_buffers.runtime.atomic import Runner, traced
 from tf_buffers.samplers.prioritized import Priorities, checked_beta
 from tf_buffers.sharded.server import Census, Server
@@ -48,40 +51,77 @@ class Router:
         self._state.packing.receive(columns, [None] * (1 + timed), True)
         owners, envs = self._locate(actors)
         block = (envs, mask, priority, *columns)
+        others = self._drawable_elsewhere()
         zeros = shapes.outer_zeros(columns[0], 1 + timed)
 
         def write(server: Server, rows: tf.Tensor) -> tf.Tensor:
             def send() -> tf.Tensor:
                 part = [None if value is None else tf.gather(value, rows) for value in block]
-                return server.write(*part, timed=timed)
+                return server.write(*part[:3], others[server], *part[3:], timed=timed)
 
             return tf.cond(tf.size(rows) > 0, send, lambda: zeros[:0])
 
         if shard is None:
             ids = self._route(owners, write)
         else:
-            ids = self._servers[shard].write(*block, timed=timed)
+            server = self._servers[shard]
+            ids = server.write(*block[:3], others[server], *block[3:], timed=timed)
         if priority is not None:
             ids = self._share_default(ids)
         ids = tf.ensure_shape(ids, zeros.shape)
         return tf.squeeze(ids, 0) if env_omitted else ids
 
+    def sample(
+        self, batch_size: int | tf.Tensor, beta: Any, label: str = "", ends_quietly: bool = False
+    ) -> Any:
+        """Is `Engine.sample`. Waiting is a call of its own, since no lock spans the shards."""
+        if not self._state.pacing:
+            drawn = self._draw(batch_size, beta, None, label=label)
+            return (drawn, tf.constant(True)) if ends_quietly else drawn
+        goes_ahead = self._await_draw(label=label, ends_quietly=ends_quietly)
+        drawn = self._draw(batch_size, beta, goes_ahead, label=label)
+        return (drawn, goes_ahead) if ends_quietly else drawn
+
     @traced
-    def sample(self, batch_size: int | tf.Tensor, beta: tf.Tensor | None) -> Sample:
+    def _await_draw(self, *, label: str, ends_quietly: bool) -> tf.Tensor:
+        assert self._state.pacing is not None
+        limiter = self._state.pacing.limiter
+
+        def judge() -> tf.Tensor:
+            census = self._census()
+            is_open = tf.reduce_all(census.is_open > 0)
+            waits = tf.where(is_open, waiting.WAIT, waiting.CLOSED)
+            verdict = tf.where(self._allows_draw(census), waiting.GO, waits)
+            counts = [verdict, 0, tf.reduce_sum(census.drawable), tf.reduce_max(census.owed)]
+            return tf.stack([tf.cast(count, tf.float64) for count in counts])
+
+        def try_once() -> tuple[tf.Tensor, tf.Tensor]:
+            status = judge()
+            return status, tf.equal(status[0], waiting.GO)
+
+        messages = pacing.draw_messages(limiter, label, self._state.needs)
+        gate = waiting.Gate(judge, pacing.LABELS, messages, limiter.timeout)
+        return self.runner.gated(gate._replace(ends_quietly=ends_quietly), try_once)
+
+    @traced
+    def _draw(
+        self, batch_size: int | tf.Tensor, beta: Any, goes_ahead: masks.Mask, *, label: str
+    ) -> Sample:
         """Gives each row a shard in proportion to its mass, and has the shards draw."""
         beta = checked_beta(beta)
         with tf.control_dependencies([] if beta is None else [beta]):
             fractions = self._servers[0].fractions(batch_size)
-        size, _, masses = self._census()
+        size, _, masses, *_ = self._census()
         total = tf.reduce_sum(masses)
-        checked = checks.require(total > 0, self._state.nothing_to_draw, tf.reduce_sum(size))
+        can_draw = total > 0 if goes_ahead is None else (total > 0) | ~goes_ahead
+        checked = checks.require(can_draw, label + self._state.nothing_to_draw, tf.reduce_sum(size))
         targets = checks.after(checked, fractions * total)
         # The last shard with mass that begins by the target: rounding cannot pick an empty one.
         reached = (masses > 0) & (tf.cumsum(masses, exclusive=True) <= targets[:, None])
         owners = tf.reduce_max(masks.select(reached, tf.range(len(self._servers)), 0), 1)
         if isinstance(batch_size, int):
             owners.set_shape([batch_size])
-        drawn = self._route(owners, lambda server, rows: server.draw(tf.size(rows)))
+        drawn = self._route(owners, lambda server, rows: server.draw(tf.size(rows), goes_ahead))
         return self._over_all_shards(drawn, owners, masses, beta)
 
     @traced
@@ -117,8 +157,49 @@ class Router:
 
     @traced
     def can_sample(self, batch_size: int | tf.Tensor) -> tf.Tensor:
-        _, drawable, mass = map(tf.reduce_sum, self._census())
-        return (drawable >= tf.cast(batch_size, tf.int64)) & (mass > 0)
+        census = self._census()
+        if self._state.pacing:
+            return self._allows_draw(census)
+        enough = tf.reduce_sum(census.drawable) >= tf.cast(batch_size, tf.int64)
+        return enough & (tf.reduce_sum(census.mass) > 0)
+
+    @traced
+    def can_add(self, num_steps: int | tf.Tensor) -> tf.Tensor:
+        allowed = [
+            server.count(functools.partial(_can_add, num_steps, others))
+            for server, others in self._drawable_elsewhere().items()
+        ]
+        return tf.reduce_all(allowed)
+
+    @traced
+    def close(self) -> tf.Tensor:
+        return tf.reduce_all([server.count(ReplayState.close) for server in self._servers])
+
+    @traced
+    def read(self, ids: tf.Tensor, offsets: tf.Tensor | None, **options: Any) -> Sample:
+        def read(server: Server, rows: tf.Tensor) -> Sample:
+            return server.read(tf.gather(ids, rows), _own_offsets(offsets, rows), **options)
+
+        return self._route(self._owners(ids), read)
+
+    @traced
+    def update(
+        self, ids: tf.Tensor, offsets: tf.Tensor | None, *values: Any, **options: Any
+    ) -> Any:
+        def update(server: Server, rows: tf.Tensor) -> tf.Tensor:
+            own_ids, *own_values = (tf.gather(x, rows) for x in (ids, *values))
+            return server.update(own_ids, _own_offsets(offsets, rows), *own_values, **options)
+
+        return tf.add_n(list(map(update, self._servers, self._split(self._owners(ids)))))
+
+    @traced
+    def extent(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._route(self._owners(ids), lambda s, rows: s.extent(tf.gather(ids, rows)))
+
+    @traced
+    def held_ids(self) -> tuple[tf.Tensor, ...]:
+        owners, _ = self._locate(tf.range(self._num_actors, dtype=tf.int64))
+        return self._route(owners, lambda server, _: server.held_ids())
 
     def size(self) -> tf.Tensor:
         return self._total(of=ReplayState.size)
@@ -153,6 +234,20 @@ class Router:
             weights = sampler.weights(probabilities, beta)
         return Sample(items.data, items.info._replace(probabilities=probabilities, weights=weights))
 
+    def _allows_draw(self, census: Census) -> tf.Tensor:
+        """Returns whether the total is enough, and any shard with items is owed draws."""
+        assert self._state.pacing is not None
+        limiter, has_items = self._state.pacing.limiter, census.mass > 0
+        is_warm = tf.reduce_sum(census.drawable) >= limiter.min_size
+        return is_warm & tf.reduce_any(has_items & pacing.owes_draws(limiter, census.owed))
+
+    def _drawable_elsewhere(self) -> dict[Server, tf.Tensor | None]:
+        """Returns the drawable items of the other shards, which only a ratio needs to know."""
+        if not (self._state.pacing and self._state.pacing.limiter.samples_per_insert):
+            return dict.fromkeys(self._servers)
+        drawable = self._census().drawable
+        return dict(zip(self._servers, tf.unstack(tf.reduce_sum(drawable) - drawable), strict=True))
+
     def _census(self) -> Census:
         """Returns the census of every shard, as `[num_shards]` tensors."""
         return Census(*map(tf.stack, zip(*(s.census() for s in self._servers), strict=True)))
@@ -185,6 +280,14 @@ class Router:
         answers = list(map(ask, self._servers, rows))
         order = tf.ensure_shape(tf.math.invert_permutation(tf.concat(rows, 0)), owners.shape)
         return tf.nest.map_structure(functools.partial(_join, order), *answers)
+
+
+def _can_add(num_steps: Any, others: tf.Tensor | None, state: ReplayState) -> tf.Tensor:
+    return state.can_add(num_steps, others)
+
+
+def _own_offsets(offsets: tf.Tensor | None, rows: tf.Tensor) -> tf.Tensor | None:
+    return tf.gather(offsets, rows) if offsets is not None and offsets.shape.rank == 2 else offsets
 
 
 def _join(order: tf.Tensor, *parts: tf.Tensor) -> tf.Tensor:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_buffers import tf_internals
-from tf_buffers.elements import Nest, Sample
+from tf_buffers.elements import NOT_OURS, Nest, Sample
 from tf_buffers.inputs.fields import Field
-from tf_buffers.ops import control, masks
+from tf_buffers.ops import checks, control, masks
 from tf_buffers.replay.state import ReplayState
 from tf_buffers.runtime.atomic import atomic
 from tf_buffers.samplers.prioritized import Priorities
@@ -18,6 +18,9 @@ from tf_buffers.tables.packing import Packing
 # the task refuses it as "a different function with the same name". In 2.22 it can.
 _INLINES_DRAWS = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
 
+# A tensor crosses the network as one protocol buffer.
+_LARGEST_TENSOR = 2**31 - 2**20
+
 
 class Census(NamedTuple):
     """What a shard holds. `mass` is the float64 total of its items' shares in a draw."""
@@ -25,6 +28,8 @@ class Census(NamedTuple):
     size: tf.Tensor
     drawable: tf.Tensor
     mass: tf.Tensor
+    owed: tf.Tensor
+    is_open: tf.Tensor
 
 
 class Server:
@@ -39,11 +44,37 @@ class Server:
         self._index = index
         self._num_shards = num_shards
 
-    def write(self, envs: tf.Tensor, *block: Any, timed: bool) -> tf.Tensor:
+    def write(
+        self, envs: tf.Tensor, mask: Any, priority: Any, others: Any, *columns: Any, timed: bool
+    ) -> tf.Tensor:
         """Is `ReplayState.write`, for packed steps of envs numbered within the shard."""
+        inputs = (envs, mask, priority, None, others, *map(_sendable, columns))
+        return self._run(lambda: self._global(self.state.write(*inputs, timed=timed, packed=True)))
+
+    def read(self, ids: tf.Tensor, offsets: tf.Tensor | None, **options: Any) -> Sample:
+        """Returns steps of this shard."""
         return self._run(
-            lambda: self._global(self.state.write(envs, *block, timed=timed, packed=True))
+            lambda: self._renamed(self.state.read(self._local(ids), offsets, **options))
         )
+
+    def update(self, ids: tf.Tensor, *offsets_and_values: Any, **options: Any) -> tf.Tensor:
+        """Overwrites fields of steps of this shard."""
+        return self._run(
+            lambda: self.state.update(self._local(ids), *offsets_and_values, **options)
+        )
+
+    def extent(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the extents of steps of this shard."""
+        return self._fetch(lambda: self.state.extent(self._local(ids)), outer_rank=1)
+
+    def held_ids(self) -> tuple[tf.Tensor, ...]:
+        """Returns the runs of ids of the shard's envs."""
+
+        def held_ids() -> tuple[tf.Tensor, ...]:
+            firsts, counts, strides = self.state.held_ids()
+            return self._global(firsts), counts, strides * self._num_shards
+
+        return self._fetch(held_ids, outer_rank=1)
 
     def census(self) -> Census:
         """Returns what the shard holds now."""
@@ -53,9 +84,11 @@ class Server:
         """Returns `[count]` random fractions, from the shard's own random state."""
         return self._run(lambda: self._fractions(count), inline=_INLINES_DRAWS)
 
-    def draw(self, count: tf.Tensor) -> Sample:
+    def draw(self, count: tf.Tensor, goes_ahead: masks.Mask) -> Sample:
         """Draws items, with their probabilities within the shard. With none, all are masked."""
-        return self._fetch(lambda: self._draw(count), outer_rank=1, inline=_INLINES_DRAWS)
+        return self._fetch(
+            lambda: self._draw(count, goes_ahead), outer_rank=1, inline=_INLINES_DRAWS
+        )
 
     def gather(self, ids: tf.Tensor) -> Sample:
         """Returns items of this shard, with their probabilities within it."""
@@ -83,15 +116,19 @@ class Server:
     def _census(self) -> Census:
         drawable = self.state.sampler.drawable()
         mass = tf.cast(self.state.sampler.mass(drawable), tf.float64)
-        return Census(self.state.steps_held(), drawable.count, mass)
+        owed = self.state.pacing.owed() if self.state.pacing else tf.zeros([], tf.float64)
+        is_open = tf.cast(self.state.is_open, tf.int64)
+        return Census(self.state.steps_held(), drawable.count, mass, owed, is_open)
 
     @atomic
     def _fractions(self, count: int | tf.Tensor) -> tf.Tensor:
         return self.state.random.split().fractions([count])
 
     @atomic
-    def _draw(self, count: tf.Tensor) -> Sample:
-        return self._renamed(self.state.draw(count, tf.ones([]), masked=True)[0])
+    def _draw(self, count: tf.Tensor, goes_ahead: masks.Mask) -> Sample:
+        return self._renamed(
+            self.state.draw(count, tf.ones([]), masked=True, allowed=goes_ahead)[0]
+        )
 
     @atomic
     def _raise_default(self, priority: tf.Tensor) -> tf.Tensor:
@@ -99,7 +136,7 @@ class Server:
         return self.state.sampler.raise_default(priority)
 
     def _local(self, ids: tf.Tensor) -> tf.Tensor:
-        return ids // self._num_shards
+        return masks.select(tf.not_equal(ids, NOT_OURS), ids // self._num_shards, NOT_OURS)
 
     def _global(self, ids: tf.Tensor) -> tf.Tensor:
         return masks.select(ids >= 0, ids * self._num_shards + self._index, -1)
@@ -128,7 +165,24 @@ class Server:
         An op starts only once all its inputs have arrived. Were the body inlined, a
         caller that died while sending could leave half a block written.
         """
+
+        def sendable() -> Nest:
+            return tf.nest.map_structure(_sendable, body())
+
         with self.runner.placed():
             if inline:
-                return body()
-            return control.trace(body, experimental_attributes=tf_internals.NEVER_INLINED)()
+                return sendable()
+            return control.trace(sendable, experimental_attributes=tf_internals.NEVER_INLINED)()
+
+
+def _sendable(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns `tensor`, or raises that it is too large to cross the network."""
+    most = _LARGEST_TENSOR // tensor.dtype.size
+    if tensor.dtype == tf.string or (tensor.shape.num_elements() or most + 1) <= most:
+        return tensor
+    size = tf.size(tensor, tf.int64)
+    message = (
+        "At most 2 GB of one field can go to or from a shard in one call. Use smaller batches or "
+        "blocks, and scan() in place of gather_all(). Bytes:"
+    )
+    return checks.after(checks.require(size <= most, message, size * tensor.dtype.size), tensor)

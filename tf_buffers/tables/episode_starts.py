@@ -9,6 +9,7 @@ from tf_buffers.ops import masks, scans, windows
 from tf_buffers.runtime import access
 from tf_buffers.runtime.saved_state import SavedValue
 from tf_buffers.runtime.variables import Variables
+from tf_buffers.tables.episodes import EpisodeEnds
 from tf_buffers.tables.index import Placement, Positions
 from tf_buffers.tables.ring import Ring
 from tf_buffers.tables.starts import NumberedStarts, StartRule, Visit
@@ -36,9 +37,12 @@ class EpisodeStarts(NumberedStarts):
         self._origins = variables.create("starts.origins", envs, tf.int64)
         if rule.takes_terminal:
             self._after_terminal = variables.create("starts.after_terminal", envs, tf.int64, -1)
+        if rule.indexes_episodes:
+            self.ends = EpisodeEnds(variables, ring)
+        if rule.stride > 1 or rule.indexes_episodes:
+            self._step_origins = variables.create("starts.step_origins", rows, tf.int64)
         if rule.stride > 1:
             # A save must say how a stride falls in an episode whose first step is gone.
-            self._step_origins = variables.create("starts.step_origins", rows, tf.int64)
             get, put = self._oldest_origins, self._set_origins
             variables.saved.append(
                 SavedValue("episode_begins", tf.int64, envs, get, put, lambda: ring.bounds()[0])
@@ -78,11 +82,28 @@ class EpisodeStarts(NumberedStarts):
         places = masks.select(masks.both(placed.held, is_start), places, spare)
         access.scatter(self._numbered, rows, numbers)
         access.scatter(self._queue, places, starts)
-        if rule.stride > 1:
+        if rule.stride > 1 or rule.indexes_episodes:
             access.scatter(self._step_origins, rows, origins)
+        if rule.indexes_episodes:
+            self.ends.record(placed, tf.equal(origins, steps))
         if rule.shortest == rule.span:
             return None
         return lambda visit: self._visit_tails(placed.at.env, old_origins, new_origins, visit)
+
+    def end_episodes(self, visit: Visit) -> None:
+        ring, old_origins = self._ring, self._origins.value()
+        envs, end = ring.envs(), ring.end(None)
+        access.assign(self._origins, end)
+        if self._rule.takes_terminal:
+            # A next step would number a terminal one. Until then `number_range` counts it.
+            places = ring.rows(Positions(envs, self._counts.value()))
+            places = masks.select(tf.equal(self._after_terminal, end), places, ring.capacity)
+            access.scatter(self._queue, places, end - 1)
+        self._visit_tails(envs, old_origins, end, visit)
+
+    def origins(self, at: Positions) -> tf.Tensor:
+        """Returns the first step of each step's episode, which may be gone."""
+        return access.gather(self._step_origins, self._ring.rows(at))
 
     def number(self, at: Positions, end: tf.Tensor) -> tf.Tensor:
         deciding = at.shifted(self._lag)
@@ -91,7 +112,17 @@ class EpisodeStarts(NumberedStarts):
 
     def number_range(self, oldest: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         steps = tf.stack([oldest, tf.maximum(self.frontier(end), oldest)])
-        return tuple(tf.unstack(self.number(Positions(self._ring.envs(), steps), end)))
+        numbers = self.number(Positions(self._ring.envs(), steps), end)
+        if self._rule.takes_terminal:
+            is_last = tf.minimum(tf.minimum(self._after_terminal, self._origins), steps) >= end
+            numbers += tf.cast(is_last, tf.int64)
+        return tuple(tf.unstack(numbers))
+
+    def earliest_step(self, numbers: tf.Tensor, end: tf.Tensor) -> tf.Tensor:
+        origins, stride = self._origins.value(), self._rule.stride
+        undecided = tf.maximum(end - self._lag, origins)
+        undecided += (origins - undecided) % stride
+        return tf.where(numbers < self._counts, self.step(self._ring.envs(), numbers), undecided)
 
     def step(self, envs: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         return access.gather(self._queue, self._ring.rows(Positions(envs, numbers)))
@@ -113,8 +144,8 @@ class EpisodeStarts(NumberedStarts):
     def _oldest_origins(self) -> tf.Tensor:
         """Returns where the episode of each env's oldest step began."""
         oldest, end = self._ring.bounds()
-        rows = self._ring.rows(Positions(self._ring.envs(), oldest))
-        return tf.where(oldest < end, access.gather(self._step_origins, rows), self._origins)
+        origins = self.origins(Positions(self._ring.envs(), oldest))
+        return tf.where(oldest < end, origins, self._origins)
 
     def _set_origins(self, origins: tf.Tensor) -> None:
         access.assign(self._origins, tf.clip_by_value(origins, 0, self._ring.bounds()[0]))

@@ -55,9 +55,11 @@ class Index(abc.ABC):
 
     Attributes:
         capacity: the number of rows.
+        num_envs: the envs that it keeps apart.
     """
 
     capacity: int
+    num_envs = 1
 
     @abc.abstractmethod
     def rows(self, at: Positions) -> tf.Tensor:
@@ -80,12 +82,10 @@ class StepIndex(Index):
     """An index in which each env holds one range of step numbers.
 
     Attributes:
-        num_envs: the envs that it keeps apart.
-        length: the rows of each.
+        length: the rows of each env.
         is_ordered: whether steps with consecutive numbers followed each other in time.
     """
 
-    num_envs: int
     length: int
     is_ordered: bool
 

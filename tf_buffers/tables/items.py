@@ -17,11 +17,31 @@ class Drawable(Protocol):
     def count(self) -> tf.Tensor:
         """The number of them."""
 
+    @property
+    def counts(self) -> tf.Tensor:
+        """The number of them in each env. `nth` goes env by env, oldest first."""
+
     def nth(self, indices: tf.Tensor) -> Positions:
         """Returns the items with these `[n]` indices, each below `count`."""
 
     def contains(self, at: Positions) -> tf.Tensor:
         """Returns which positions are those of drawable items."""
+
+
+class Withheld:
+    """Some drawable items if `allowed`, and otherwise none."""
+
+    def __init__(self, drawable: Drawable, allowed: tf.Tensor):
+        self._drawable = drawable
+        self._allowed = allowed
+        self.count = masks.select(allowed, drawable.count, 0)
+        self.counts = masks.select(allowed, drawable.counts, 0)
+
+    def nth(self, indices: tf.Tensor) -> Positions:
+        return self._drawable.nth(indices)
+
+    def contains(self, at: Positions) -> tf.Tensor:
+        return self._drawable.contains(at) & self._allowed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +51,12 @@ class Items:
     Attributes:
         index: turns the positions of items into rows and ids, and back.
         drawable: returns those that can be drawn now.
+        drawable_from: does so for only the items from an id on, which it gets for each env.
     """
 
     index: Index
     drawable: Callable[[], Drawable]
+    drawable_from: Callable[[tf.Tensor], Drawable]
 
 
 class Arrivals(NamedTuple):

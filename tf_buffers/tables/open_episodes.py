@@ -1,6 +1,6 @@
 """The episodes that envs are still playing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -9,6 +9,7 @@ from tf_buffers.elements import FIRST, LAST
 from tf_buffers.ops import masks, windows
 from tf_buffers.runtime import access
 from tf_buffers.runtime.variables import Variables
+from tf_buffers.tables.columns import Storage
 from tf_buffers.tables.packing import Packing
 from tf_buffers.tables.table import Table
 
@@ -44,13 +45,14 @@ class OpenEpisodes:
         self,
         variables: Variables,
         packing: Packing,
+        storage: Mapping[int, Storage],
         num_envs: int,
         max_length: int,
         keeps_boundary: bool,
     ):
         self._max_length = max_length
         self._keeps_boundary = keeps_boundary
-        self.table = Table(variables, "open", packing, num_envs * max_length)
+        self.table = Table(variables, "open", packing, num_envs * max_length, storage)
         self.lengths = variables.create(
             "open.lengths", [num_envs], tf.int64, saved_as="open_lengths"
         )

@@ -18,8 +18,8 @@ _LARGEST_PACKED_BYTES = 512
 _CARRIERS = {1: tf.uint8, 2: tf.int16, 8: tf.int64}
 
 
-class Column(NamedTuple):
-    """The fields that share a `[rows, sum(widths)]` tensor of `dtype`."""
+class Group(NamedTuple):
+    """The fields that share a column: a `[rows, sum(widths)]` tensor of `dtype`."""
 
     dtype: tf.DType
     indices: list[int]
@@ -36,39 +36,41 @@ class Packing:
     Args:
         fields: what a row holds.
         word: the dtype that carries fields of four bytes.
+        apart: the indices of fields that get a column of their own, however small.
     """
 
-    def __init__(self, fields: Iterable[Field], word: tf.DType = tf.uint32):
+    def __init__(
+        self, fields: Iterable[Field], word: tf.DType = tf.uint32, apart: Collection[int] = ()
+    ):
         self.fields = tuple(fields)
-        groups: dict[tuple[tf.DType, int | None], Column] = {}
+        groups: dict[tuple[tf.DType, int | None], Group] = {}
         for index, field in enumerate(self.fields):
             dtype, width = _carrier(field.dtype, word), math.prod(field.shape)
-            alone = width * dtype.size > _LARGEST_PACKED_BYTES
+            alone = index in apart or width * dtype.size > _LARGEST_PACKED_BYTES
             key = (dtype, index if alone else None)
-            column = groups.setdefault(key, Column(dtype, [], []))
+            column = groups.setdefault(key, Group(dtype, [], []))
             column.indices.append(index)
             column.widths.append(width)
-        self.columns = list(groups.values())
-        self._numpy_dtypes = [np.dtype(c.dtype.as_numpy_dtype) for c in self.columns]
+        self.groups = list(groups.values())
+        self._numpy_dtypes = [np.dtype(c.dtype.as_numpy_dtype) for c in self.groups]
 
     def pack(self, leaves: Sequence[tf.Tensor], outer_rank: int) -> list[tf.Tensor]:
         """Returns `[..., width]` columns, given each field with `outer_rank` axes more."""
-        return [
-            tf.concat(
-                [
-                    shapes.reshape_inner(_recast(leaves[i], dtype), outer_rank, [width])
-                    for i, width in zip(indices, widths, strict=True)
-                ],
-                axis=outer_rank,
-            )
-            for dtype, indices, widths in self.columns
+        return [self.pack_group(group, leaves, outer_rank) for group in self.groups]
+
+    def pack_group(self, group: Group, leaves: Any, outer_rank: int) -> tf.Tensor:
+        """Is `pack` for one column, whose fields `leaves` has by their index."""
+        parts = [
+            shapes.reshape_inner(_recast(leaves[index], group.dtype), outer_rank, [width])
+            for index, width in zip(group.indices, group.widths, strict=True)
         ]
+        return parts[0] if len(parts) == 1 else tf.concat(parts, outer_rank)
 
     def pack_arrays(self, leaves: Sequence[np.ndarray], outer_rank: int) -> list[np.ndarray]:
         """Is `pack` for NumPy arrays."""
         outer = leaves[0].shape[:outer_rank]
         packed = []
-        for column, dtype in zip(self.columns, self._numpy_dtypes, strict=True):
+        for column, dtype in zip(self.groups, self._numpy_dtypes, strict=True):
             parts = [
                 leaves[i].view(dtype).reshape(*outer, width)
                 for i, width in zip(column.indices, column.widths, strict=True)
@@ -79,7 +81,7 @@ class Packing:
     def empty_arrays(self, outer: Sequence[int]) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """Returns NumPy columns with these `outer` axes, and each field as a view of them."""
         columns, views = [], {}
-        for (_, indices, widths), dtype in zip(self.columns, self._numpy_dtypes, strict=True):
+        for (_, indices, widths), dtype in zip(self.groups, self._numpy_dtypes, strict=True):
             columns.append(np.full((*outer, sum(widths)), b"" if dtype.kind == "O" else 0, dtype))
             parts = np.split(columns[-1], np.cumsum(widths)[:-1], -1)
             for index, part in zip(indices, parts, strict=True):
@@ -90,7 +92,7 @@ class Packing:
     def unpack(self, columns: Sequence[tf.Tensor | None]) -> list[tf.Tensor | None]:
         """Undoes `pack`. The fields of a column given as None come back as None."""
         leaves: list[tf.Tensor | None] = [None] * len(self.fields)
-        for (_, indices, widths), packed in zip(self.columns, columns, strict=True):
+        for (_, indices, widths), packed in zip(self.groups, columns, strict=True):
             if packed is None:
                 continue
             outer_rank = packed.shape.rank - 1
@@ -113,7 +115,7 @@ class Packing:
         self, data: Sequence[tf.Tensor], outer: Sequence[int | None], packed: bool
     ) -> list[tf.Tensor]:
         """Undoes `send` in the graph, and makes known the shapes that were checked."""
-        inner = [(c.width,) for c in self.columns] if packed else [f.shape for f in self.fields]
+        inner = [(c.width,) for c in self.groups] if packed else [f.shape for f in self.fields]
         for tensor, shape in zip(data, inner, strict=True):
             tensor.set_shape([*outer, *shape])
         return self.unpack(data) if packed else list(data)
@@ -129,7 +131,7 @@ class Packing:
         """Returns, for each column, whether it has any of these fields (None: all)."""
         return [
             indices is None or any(index in indices for index in column.indices)
-            for column in self.columns
+            for column in self.groups
         ]
 
 

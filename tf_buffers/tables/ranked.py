@@ -23,7 +23,6 @@ class Ranked(StepIndex):
     everything would make. A tree of maxima finds the worst rows without a full scan.
     """
 
-    num_envs = 1
     is_ordered = False
 
     def __init__(self, variables: Variables, capacity: int, counters: Counters):
@@ -125,6 +124,11 @@ class Ranked(StepIndex):
         keys = self._keys.get(tf.range(self._size))
         rows = tf.cast(ranking.smallest(keys, tf.size(keys))[1], tf.int64)[None]
         return self.occupants(rows), tf.ones_like(rows, tf.bool)
+
+    def ids_by_arrival(self) -> tf.Tensor:
+        """Returns the ids of the items held, oldest first."""
+        arrivals = self._keys.get(tf.range(self._size)) % ranking.ARRIVALS
+        return self.ids(self.occupants(tf.cast(tf.argsort(arrivals), tf.int64)))
 
     def num_adds(self) -> tf.Tensor:
         return self._adds.value()

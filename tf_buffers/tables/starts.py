@@ -31,6 +31,7 @@ class StartRule:
         skips_boundary: whether a boundary is barred from being a start.
         needs_order: whether an item is made of steps that follow one another.
         takes_terminal: whether a step whose discounts are all 0 is an item by itself.
+        indexes_episodes: whether the reader asks where episodes begin and end.
     """
 
     span: int = 1
@@ -39,10 +40,19 @@ class StartRule:
     skips_boundary: bool = False
     needs_order: bool = True
     takes_terminal: bool = False
+    indexes_episodes: bool = False
 
     def layout(self) -> list[object]:
         """Returns what the state that follows this rule depends on."""
-        return [self.span, self.shortest, self.stride, self.skips_boundary]
+        layout: list[object] = [self.span, self.shortest, self.stride, self.skips_boundary]
+        return layout + ["episodes"] * self.indexes_episodes
+
+    def most_starts(self, length: int) -> int:
+        """Returns how many starts can be drawable among `length` steps of an env, at most."""
+        if self.shortest is None:
+            return (length - self.span) // self.stride + 1
+        shortest = 1 if self.takes_terminal else self.shortest
+        return (length - shortest) // min(self.stride, shortest) + 1
 
     def describe(self, lookback: int) -> str:
         """Returns, for an error message, what makes a start drawable."""
@@ -78,6 +88,9 @@ class Starts(abc.ABC):
     def drawable(self, oldest: tf.Tensor, end: tf.Tensor) -> Drawable:
         """Returns the drawable starts among each env's steps from `oldest` to `end`."""
 
+    def end_episodes(self, visit: Visit) -> None:  # noqa: B027
+        """Ends every open episode, and visits the rows of the starts that this completes."""
+
     def clear(self) -> None:  # noqa: B027
         """Notes that the index was cleared."""
 
@@ -97,6 +110,10 @@ class NumberedStarts(Starts):
     def step(self, envs: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         """Returns the steps of the starts with these numbers."""
         return numbers if self._rule.stride == 1 else numbers * self._rule.stride
+
+    def earliest_step(self, numbers: tf.Tensor, end: tf.Tensor) -> tf.Tensor:
+        """Is `step` for `[..., envs]` numbers. For one not yet given out, it is a lower bound."""
+        return self.step(self._index.envs(), numbers)
 
     def number_range(self, oldest: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the numbers of each env's first drawable start, and of the one after its last."""
@@ -176,16 +193,25 @@ class FlaggedStarts(Starts):
 
 
 class FlaggedRows:
-    """The first `size` rows whose leaves in a tree are 1, as drawable items."""
+    """The rows from `first` up to `size` whose leaves in a tree are 1, as drawable items."""
 
-    def __init__(self, flags: SumTree, size: int):
+    def __init__(self, flags: SumTree, size: int, first: tf.Tensor | None = None):
         self._flags = flags
         self._size = size
-        self.count = flags.total()
+        self._first = 0 if first is None else first
+        self._skipped = 0
+        if first is not None:
+            last = tf.minimum(first, size - 1)
+            self._skipped = tf.where(first < size, flags.total_before(last), flags.total())
+        self.count = flags.total() - self._skipped
+
+    @property
+    def counts(self) -> tf.Tensor:
+        return self.count[None]
 
     def nth(self, indices: tf.Tensor) -> Positions:
-        return Positions(tf.zeros_like(indices), self._flags.find(indices)[0])
+        return Positions(tf.zeros_like(indices), self._flags.find(indices + self._skipped)[0])
 
     def contains(self, at: Positions) -> tf.Tensor:
         rows = tf.clip_by_value(at.step, 0, self._size - 1)
-        return tf.equal(rows, at.step) & (self._flags.get(rows) > 0)
+        return tf.equal(rows, at.step) & (rows >= self._first) & (self._flags.get(rows) > 0)

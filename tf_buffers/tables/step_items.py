@@ -10,7 +10,14 @@ from tf_buffers.tables.episode_starts import EpisodeStarts
 from tf_buffers.tables.index import Placement, Positions, StepIndex
 from tf_buffers.tables.items import Drawable
 from tf_buffers.tables.ring import Ring
-from tf_buffers.tables.starts import FlaggedStarts, NumberedStarts, StartRule, Starts, Visit
+from tf_buffers.tables.starts import (
+    FlaggedStarts,
+    NumberedStarts,
+    StartRanges,
+    StartRule,
+    Starts,
+    Visit,
+)
 from tf_buffers.tables.steps import Steps
 
 # Up to this span it is cheaper to visit a whole span of rows than to pick among them.
@@ -21,6 +28,7 @@ class StepItems:
     """Keeps the drawable starts up to date as steps are written.
 
     Attributes:
+        steps: what they are made of.
         starts: numbers or counts them.
         marked_fields: the indices of the fields that `marks` reads.
     """
@@ -30,7 +38,7 @@ class StepItems:
     ):
         _check_fit(index, rule, steps.lookback, reader)
         self._index = index
-        self._steps = steps
+        self.steps = steps
         self._rule = rule
         self.marked_fields = [] if rule.shortest is None else steps.fields.under("step_type")
         self.marked_fields += steps.fields.under("discount") if rule.takes_terminal else []
@@ -45,11 +53,42 @@ class StepItems:
     def drawable(self) -> Drawable:
         """Returns the starts that can be drawn now."""
         oldest, end = self._index.bounds()
-        return self.starts.drawable(self._steps.first_readable(oldest), end)
+        return self.starts.drawable(self.steps.first_readable(oldest), end)
+
+    def drawable_from(self, ids: tf.Tensor) -> Drawable:
+        """Is `drawable` for only the starts from an id on, which is given for each env."""
+        oldest, end = self._index.bounds()
+        first = -((self._index.envs() - ids) // self._index.num_envs)
+        return self.starts.drawable(tf.maximum(self.steps.first_readable(oldest), first), end)
+
+    def room(self, unread: Drawable) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the steps that each env can add and spare the `unread` and all future items.
+
+        The second count is what it would be if those that are drawable were read.
+        """
+        assert isinstance(self.starts, NumberedStarts) and isinstance(unread, StartRanges)
+        oldest, end = self._index.bounds()
+        starts = tf.minimum(self.starts.earliest_step(tf.stack(unread.numbers), end), end)
+        needed = self.steps.first_needed(Positions(self._index.envs(), starts), end)
+        return tuple(tf.unstack(self._index.length - (end - tf.maximum(needed, oldest))))
+
+    def is_stored(self, at: Positions) -> tf.Tensor:
+        """Returns which steps are written. After `close` an item may end with its env's newest."""
+        assert isinstance(self._index, Ring)
+        return at.step < self._index.end(at.env)
+
+    def episode_of(self, at: Positions, needs_first: bool) -> tuple[tf.Tensor | None, tf.Tensor]:
+        """Returns the first step held of each step's episode, and the one after its last."""
+        assert isinstance(self.starts, EpisodeStarts)
+        first = None
+        if needs_first:
+            readable = self.steps.first_readable(self._index.bounds()[0])
+            first = tf.maximum(self.starts.origins(at), tf.gather(readable, at.env))
+        return first, self.starts.ends.end(at)
 
     def marks(self, leaves: list[tf.Tensor], outer_rank: int) -> tuple[tf.Tensor, masks.Mask]:
         """Returns what `record` must know of steps: their types, and which are terminal."""
-        steps, rule = self._steps, self._rule
+        steps, rule = self.steps, self._rule
         step_types = leaves[self.marked_fields[0]] if self.marked_fields else None
         return step_types, steps.is_terminal(leaves, outer_rank) if rule.takes_terminal else None
 
@@ -78,7 +117,7 @@ class StepItems:
         def newest(count: int | tf.Tensor, last: int) -> tf.Tensor:
             return last - tf.range(shapes.at_most(count, ring.length), dtype=tf.int64)
 
-        lookback = self._steps.lookback
+        lookback = self.steps.lookback
         if self._rule.span <= _SHORT_SPAN:
             offsets = newest(time + reach + lookback, lookback - 1)
         else:

@@ -89,6 +89,24 @@ class TrajectoryLog(Index):
         """Returns the trajectories held, oldest first."""
         return FlaggedRows(self._counts, self.capacity)
 
+    def drawable_from(self, ids: tf.Tensor) -> FlaggedRows:
+        """Is `drawable` for only the trajectories from the one id in `ids` on."""
+        return FlaggedRows(self._counts, self.capacity, self._places_below(ids)[0])
+
+    def room(self, unread: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the steps and trajectories that fit beside those from the id in `unread` on."""
+        steps = tf.minimum(self._end - self._places_below(unread)[0], self.size())
+        return self._size - steps, self._max_count - self.drawable_from(unread).count
+
+    def containing(self, ids: tf.Tensor) -> Runs:
+        """Returns where the steps with these ids are. For one that is gone, the length is 0."""
+        last = self.occupants(self._places_below(ids + 1) - 1)
+        first_ids = self.ids(last)
+        runs = self.whole(self.rows(self.occupants(self._places_below(first_ids))))
+        is_held = (last.step >= 0) & (ids - first_ids < runs.lengths)
+        lengths, offsets = (masks.select(is_held, x, 0) for x in (runs.lengths, ids - first_ids))
+        return Runs(runs.places, lengths, offsets)
+
     def rows(self, at: Positions) -> tf.Tensor:
         return tf.clip_by_value(at.step, 0, self.capacity - 1)
 

@@ -104,6 +104,13 @@ class SumTree(_Tree):
         """Returns the sum of all leaves."""
         return tf.reduce_sum(access.gather(self._blocks, tf.constant(self._offsets[-1], tf.int64)))
 
+    def total_before(self, leaf: tf.Tensor) -> tf.Tensor:
+        """Returns the sum of the leaves before a scalar `leaf`."""
+        nodes = leaf // tf.constant(_FAN_OUT ** np.arange(len(self._offsets)), tf.int64)
+        blocks = access.gather(self._blocks, nodes // _FAN_OUT + self._offsets)
+        is_before = tf.range(_FAN_OUT, dtype=tf.int64) < (nodes % _FAN_OUT)[:, None]
+        return tf.reduce_sum(masks.select(is_before, blocks, 0))
+
     def find(self, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the leaf that each of `[n]` targets falls in, and how far into it.
 

@@ -1,6 +1,6 @@
 """The buffer of whole episodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gin
@@ -13,8 +13,11 @@ from tf_buffers.elements import Nest, Sample
 from tf_buffers.inputs import conversion, new_steps
 from tf_buffers.inputs.fields import Field, Fields
 from tf_buffers.ops import control
+from tf_buffers.pacing import RateLimiter
 from tf_buffers.samplers.base import Sampler
 from tf_buffers.saving.archive import Draft, Saved
+from tf_buffers.tables import storage_choices
+from tf_buffers.tables.columns import Storage
 from tf_buffers.trajectory import saving
 from tf_buffers.trajectory.config import TrajectoryConfig
 from tf_buffers.trajectory.reads import TrajectoryReads
@@ -60,6 +63,8 @@ class TrajectoryReplayBuffer(Buffer):
         sampler: chooses among whole trajectories, for `sample_trajectories` and datasets of
             them. By default they are drawn uniformly, without replacement in a batch.
         include_boundary: whether to store the step of type 2 that ends an episode.
+        storage: as for `ReplayBuffer`.
+        limiter: as for `ReplayBuffer`, but it counts trajectories.
         seed: makes the draws repeatable.
         device: as for `ReplayBuffer`.
         name: the module's name.
@@ -76,6 +81,8 @@ class TrajectoryReplayBuffer(Buffer):
         writer: Writer | None = None,
         sampler: Sampler | None = None,
         include_boundary: bool = True,
+        storage: Mapping[Any, Storage] | None = None,
+        limiter: RateLimiter | None = None,
         seed: int | None = None,
         device: str | None = None,
         name: str | None = None,
@@ -84,8 +91,9 @@ class TrajectoryReplayBuffer(Buffer):
         if num_trajectories is not None:
             num_trajectories = validate.whole_number("num_trajectories", num_trajectories)
         validate.one_of("include_boundary", include_boundary, (True, False))
+        fields = Fields(data_spec)
         config = self._config = TrajectoryConfig(
-            Fields(data_spec),
+            fields,
             validate.whole_number("capacity", capacity),
             validate.whole_number("max_length", max_length),
             num_trajectories,
@@ -93,6 +101,8 @@ class TrajectoryReplayBuffer(Buffer):
             RoundRobinWriter() if writer is None else writer,
             sampler,
             bool(include_boundary),
+            storage_choices.by_index(fields, storage),
+            limiter,
             seed,
         )
         self._engine = self._variables.build(lambda v: TrajectoryState(v, self._runner, config))
@@ -104,6 +114,7 @@ class TrajectoryReplayBuffer(Buffer):
             num_trajectories=config.max_count,
             fields=[field.layout() for field in config.fields],
             sampler=sampler and sampler._layout(),
+            storage=storage_choices.layout(fields, config.storage),
         )
 
     @property
@@ -131,10 +142,10 @@ class TrajectoryReplayBuffer(Buffer):
             For each env, the id of the first step of the trajectory that this call
             stored, or -1.
         """
-        new = new_steps.parse(self._config.fields, self.num_envs, step, env, mask)
+        new = self._parse(step, env, mask, None, False)
         data, packed = self._engine.packing.send(new.leaves, 1)
         return self._engine.add(
-            new.env, new.mask, *data, packed=packed, env_omitted=new.env_omitted
+            new.env, new.mask, None, *data, packed=packed, env_omitted=new.env_omitted
         )
 
     def append_trajectory(self, steps: Nest) -> tf.Tensor:
@@ -152,7 +163,7 @@ class TrajectoryReplayBuffer(Buffer):
         if length is not None and not 0 < length <= longest:
             raise ValueError(f"{config.length_rule} {length}.")
         data, packed = self._engine.packing.send(leaves, 2)
-        return self._engine.append(*data, packed=packed)
+        return self._engine.append(None, *data, packed=packed)
 
     def sample(self, num_samples: int = 1, num_steps: int = 1) -> Sample:
         """Draws steps, or whole runs of `num_steps` inside a trajectory, without replacement.
@@ -213,9 +224,12 @@ class TrajectoryReplayBuffer(Buffer):
         if portion_length is None:
             return self._dataset(batch_size, trim=bool(trim))
         if trim:
-            raise ValueError("trim is for whole trajectories. Leave out it, or portion_length.")
+            raise ValueError("trim is for whole trajectories. Leave it out, or portion_length.")
         count = conversion.count("batch_size", batch_size)
         length = validate.whole_number("portion_length", portion_length)
+        if self._may_end:
+            options = {"length": length, "pad": False, "ends_quietly": True}
+            return datasets.until_closed(lambda: self._reads.draw_portions(count, **options))
         return datasets.endless(lambda: self.sample_trajectories_portion(count, length))
 
     def can_sample(self, batch_size: int = 1) -> tf.Tensor:
@@ -223,7 +237,7 @@ class TrajectoryReplayBuffer(Buffer):
         return self._reads.has_steps(conversion.count("batch_size", batch_size))
 
     def can_sample_trajectories(self, num_samples: int = 1) -> tf.Tensor:
-        """Returns whether that many trajectories are drawable, so `sample_trajectories` works."""
+        """Is `can_sample` for whole trajectories."""
         return self._engine.can_sample(conversion.count("num_samples", num_samples))
 
     def __len__(self) -> int:
@@ -241,15 +255,35 @@ class TrajectoryReplayBuffer(Buffer):
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        names = ("capacity", "max_length", "num_trajectories", "num_envs", "writer", "sampler")
+        names = (
+            "capacity",
+            "max_length",
+            "num_trajectories",
+            "num_envs",
+            "writer",
+            "sampler",
+            "limiter",
+        )
         return self._summary(
             self._engine.steps_held, **{n: getattr(self._config, n) for n in names}
         )
 
-    def _draw(self, batch_size: int | tf.Tensor, trim: bool = False, **_: Any) -> Sample:
-        if self.sampler is None:
-            return self._reads.draw_trajectories(batch_size, trim=trim)
-        return super()._draw(batch_size, trim=trim)
+    def _parse(
+        self, step: Nest, env: Any, mask: Any, priority: Any, timed: bool
+    ) -> new_steps.NewSteps:
+        if priority is not None:
+            raise ValueError(
+                "A trajectory's priority is set by update_priorities, not by its steps."
+            )
+        return new_steps.parse(self._fields, self.num_envs, step, env, mask, timed=timed)
+
+    def _check_block(self, num_steps: int) -> None:
+        """Refuses a `StagedObserver` whose blocks could never be written."""
+        self._fields.need_episodes("StagedObserver", "use append_trajectory")
+
+    def _write_staged(self, receipt: tf.Tensor, mask: Any, _: Any, columns: list) -> None:
+        """Is as for `ReplayBuffer`, but each time step is an atomic call of its own."""
+        self._engine.add_block(mask, receipt, *columns)
 
     def _export(self, draft: Draft) -> dict[str, Any]:
         return saving.export(draft, self._variables, self._engine)

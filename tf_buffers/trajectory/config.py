@@ -5,7 +5,9 @@ from typing import Any
 
 from tf_buffers import validate
 from tf_buffers.inputs.fields import Fields
+from tf_buffers.pacing import RateLimiter
 from tf_buffers.samplers.base import Sampler
+from tf_buffers.tables.columns import Storage
 from tf_buffers.writers.base import Writer
 
 
@@ -21,11 +23,14 @@ class TrajectoryConfig:
     writer: Writer
     sampler: Sampler | None
     include_boundary: bool
+    storage: dict[int, Storage]
+    limiter: RateLimiter | None
     seed: int | None
 
     def __post_init__(self) -> None:
         validate.instance("writer", self.writer, Writer, "MaxValueWriter()")
         validate.instance("sampler", self.sampler, Sampler | None, "PrioritizedSampler()")
+        validate.instance("limiter", self.limiter, RateLimiter | None, "RateLimiter(10)")
         if self.max_length > self.capacity:
             raise ValueError(
                 f"max_length is {self.max_length}, but capacity is {self.capacity}. Capacity "

@@ -1,13 +1,16 @@
 """The calls of a `TrajectoryReplayBuffer` that go by indices and lengths, not by a sampler."""
 
+from collections.abc import Callable
+from typing import Any
+
 import tensorflow as tf
 
 from tf_buffers.elements import Nest, Sample, SampleInfo
 from tf_buffers.ops import checks, masks
-from tf_buffers.runtime.atomic import atomic
+from tf_buffers.runtime.atomic import atomic, traced
 from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.length_index import Runs
-from tf_buffers.trajectory.state import TrajectoryState
+from tf_buffers.trajectory.state import TrajectoryState, too_few
 
 
 class TrajectoryReads:
@@ -25,14 +28,25 @@ class TrajectoryReads:
 
     @atomic
     def has_steps(self, count: int | tf.Tensor) -> tf.Tensor:
-        return self._log.size() >= tf.cast(count, tf.int64)
+        pacing, enough = self._state.pacing, self._log.size() >= tf.cast(count, tf.int64)
+        return enough & pacing.allows_draw(self._log.count()) if pacing else enough
 
-    @atomic
+    @traced
     def draw_steps(self, count: int | tf.Tensor, *, length: int) -> Sample:
         weights = self._whole_runs(length)
         what = "steps" if length == 1 else f"runs of {length} steps"
-        targets = self._distinct(count, self._by_length.total(weights), what)
-        return self._steps(self._by_length.find(weights, targets), length)
+
+        def draw() -> Sample:
+            held = self._by_length.total(weights)
+            stream = self._stream(
+                tf.cast(count, tf.int64) <= held,
+                f"{too_few(what)} Asked for, and held:",
+                tf.convert_to_tensor(count),
+                held,
+            )
+            return self._steps(self._by_length.find(weights, stream.distinct(count, held)), length)
+
+        return self._paced(draw, weights, count, f"it needs enough {what}", False)
 
     @atomic
     def index_steps(self, indices: tf.Tensor, *, length: int) -> Sample:
@@ -42,10 +56,6 @@ class TrajectoryReads:
     def step(self, index: tf.Tensor) -> Nest:
         places, _, offsets = self._find_steps(index[None])
         return self._state.steps.read(self._log.occupants((places + offsets)[0]), None)
-
-    @atomic
-    def draw_trajectories(self, count: int | tf.Tensor, *, trim: bool) -> Sample:
-        return self._trajectories(self._distinct(count, self._log.count(), "trajectories"), trim)
 
     @atomic
     def index_trajectories(self, indices: tf.Tensor) -> Sample:
@@ -61,19 +71,28 @@ class TrajectoryReads:
         places = runs.places[0] + tf.range(runs.lengths[0])
         return self._state.steps.read(self._log.occupants(places), None)
 
-    @atomic
-    def draw_portions(self, count: int | tf.Tensor, *, length: int, pad: bool) -> Sample:
-        weights = self._portion_weights(1 if pad else length)
-        total = self._by_length.total(weights)
-        stream = self._stream(
-            total > 0,
-            f"No trajectory has the {1 if pad else length} steps that a portion needs. Add "
-            "more, shorten the portion or set pad=True. The longest has:",
-            self._by_length.longest(),
-        )
-        runs = self._by_length.find(weights, stream.integers([count], total))
-        offsets = stream.fork(1).integers([count], tf.int64.max) % _starts(runs, length)
-        return self._portions(runs._replace(offsets=offsets), length, total)
+    @traced
+    def draw_portions(
+        self, count: int | tf.Tensor, *, length: int, pad: bool, ends_quietly: bool = False
+    ) -> Any:
+        shortest = 1 if pad else length
+        weights = self._portion_weights(shortest)
+
+        def draw() -> Any:
+            total = self._by_length.total(weights)
+            stream = self._stream(
+                total > 0,
+                f"No trajectory has the {shortest} steps that a portion needs. Add more, shorten "
+                "the portion or set pad=True. The longest has:",
+                self._by_length.longest(),
+            )
+            runs = self._by_length.find(weights, stream.integers([count], total))
+            offsets = stream.fork(1).integers([count], tf.int64.max) % _starts(runs, length)
+            portions = self._portions(runs._replace(offsets=offsets), length, total)
+            return (portions, tf.constant(True)) if ends_quietly else portions
+
+        needs = f"it needs a trajectory of {shortest} steps"
+        return self._paced(draw, weights, 1, needs, ends_quietly)
 
     @atomic
     def index_portions(self, indices: tf.Tensor, *, length: int) -> Sample:
@@ -87,6 +106,29 @@ class TrajectoryReads:
         offsets = tf.minimum(runs.offsets, _starts(runs, length) - 1)
         total = self._by_length.total(self._portion_weights(length))
         return self._portions(runs._replace(offsets=offsets), length, total)
+
+    def _paced(
+        self,
+        draw: Callable[[], Any],
+        weights: tf.Tensor,
+        fewest: Any,
+        needs: str,
+        ends_quietly: bool,
+    ) -> Any:
+        """Returns `draw()`, once the limiter lets it and the total of `weights` is enough."""
+        pacing, limiter = self._state.pacing, self._state.config.limiter
+        if pacing is None or limiter is None:
+            return self.runner.locked(draw)
+        if limiter.samples_per_insert:
+            raise ValueError(
+                "samples_per_insert counts whole trajectories here, so it refuses draws of steps "
+                "and portions. Use sample_trajectories, or a ReplayBuffer."
+            )
+
+        def judge() -> tuple[tf.Tensor, tf.Tensor]:
+            return self._log.count(), self._by_length.total(weights) >= tf.cast(fewest, tf.int64)
+
+        return self.runner.locked(draw, pacing.draw_gate(judge, "", needs, ends_quietly))
 
     def _whole_runs(self, length: int) -> tf.Tensor:
         """Returns how many whole runs of `length` steps a trajectory of each length has."""
@@ -104,10 +146,10 @@ class TrajectoryReads:
         data = self._state.steps.read(self._log.occupants(runs.places + runs.offsets), None)
         return self._sample(runs, data, masks.dense(None, chances), chances)
 
-    def _trajectories(self, indices: tf.Tensor, trim: bool = False) -> Sample:
+    def _trajectories(self, indices: tf.Tensor) -> Sample:
         runs = self._log.trajectories(indices)
         chances = tf.ones_like(indices, tf.float32) / tf.cast(self._log.count(), tf.float32)
-        length = tf.reduce_max(runs.lengths) if trim else self._state.config.max_length
+        length = self._state.config.max_length
         return self._sample(runs, *self._state.read_runs(runs, length), chances)
 
     def _portions(self, runs: Runs, length: int, total: tf.Tensor) -> Sample:
@@ -122,17 +164,6 @@ class TrajectoryReads:
 
     def _find_steps(self, indices: tf.Tensor) -> Runs:
         return self._log.steps(_below(indices, self._log.size(), "steps"))
-
-    def _distinct(self, count: int | tf.Tensor, held: tf.Tensor, what: str) -> tf.Tensor:
-        """Returns `count` different indices below `held`, or raises that there are too few."""
-        stream = self._stream(
-            tf.cast(count, tf.int64) <= held,
-            f"There are too few {what} to draw without replacement. Add more, or ask for "
-            "fewer. Asked for, and held:",
-            tf.convert_to_tensor(count),
-            held,
-        )
-        return stream.distinct(count, held)
 
     def _stream(self, can_draw: tf.Tensor, *message: str | tf.Tensor) -> Stream:
         with tf.control_dependencies(checks.require(can_draw, *message, *self._state.dropped())):

@@ -1,0 +1,122 @@
+"""The engine of a `Mixture`: it splits each call among the members, and joins their answers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_buffers.elements import NOT_OURS, Nest, Sample
+from tf_buffers.inputs.fields import Fields
+from tf_buffers.ops import checks, masks, shapes
+from tf_buffers.runtime.atomic import Runner, traced
+
+# Far above any member's own ids, so that one of those is not mistaken for the mixture's.
+_FIRST_ID = 2**62
+
+
+class Mixing:
+    """Id i of member m, of n, is `_FIRST_ID + i * n + m`. It takes no lock of its own.
+
+    Args:
+        engines: the members'.
+        prioritized: whether each keeps priorities.
+        items: the structure of an item, in the first member's types.
+    """
+
+    def __init__(self, engines: Sequence[Any], prioritized: Sequence[bool], items: Fields):
+        self.runner = Runner(None)
+        self._engines = engines
+        self._prioritized = prioritized
+        self._items = items
+
+    def draw_part(self, member: int, count: int, beta: Any, ends_quietly: bool) -> Any:
+        """Returns what one member's `sample` gives."""
+        label = f"Member {member} of the Mixture: "
+        return self._engines[member].sample(count, beta, label=label, ends_quietly=ends_quietly)
+
+    @traced
+    def sample(self, *betas: tf.Tensor | None, counts: tuple[int, ...]) -> Sample:
+        parts = [
+            self.draw_part(member, count, beta, False) if count else None
+            for member, (count, beta) in enumerate(zip(counts, betas, strict=True))
+        ]
+        return self.join(parts, counts)
+
+    def join(self, parts: Sequence[Sample | None], counts: tuple[int, ...]) -> Sample:
+        """Returns the members' parts of a batch as one."""
+        leaves = [
+            self._leaves(self._renamed(part, member, counts[member] / sum(counts)))
+            for member, part in enumerate(parts)
+            if part is not None
+        ]
+        return self._sample([tf.concat(each, 0) for each in zip(*leaves, strict=True)])
+
+    @traced
+    def gather(self, ids: tf.Tensor, *betas: tf.Tensor | None) -> Sample:
+        def gather(member: int, own_ids: tf.Tensor) -> list[tf.Tensor]:
+            part = masks.count(tf.not_equal(own_ids, NOT_OURS)) / tf.size(ids, tf.int64)
+            sample = self._engines[member].gather(own_ids, betas[member])
+            return self._leaves(self._renamed(sample, member, tf.cast(part, tf.float32)))
+
+        return self._sample(self._from_owners(ids, gather))
+
+    @traced
+    def read(self, ids: tf.Tensor, offsets: tf.Tensor | None, **options: Any) -> Sample:
+        def read(member: int, own_ids: tf.Tensor) -> Sample:
+            return self._renamed(self._engines[member].read(own_ids, offsets, **options), member, 1)
+
+        return self._from_owners(ids, read)
+
+    @traced
+    def extent(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return self._from_owners(ids, lambda member, own: self._engines[member].extent(own))
+
+    @traced
+    def update(self, ids: tf.Tensor, *offsets_and_values: Any, **options: Any) -> tf.Tensor:
+        pairs = zip(self._engines, self._split(ids), strict=True)
+        return tf.add_n([e.update(own, *offsets_and_values, **options) for e, own in pairs])
+
+    @traced
+    def update_priorities(self, ids: tf.Tensor, priorities: tf.Tensor) -> tf.Tensor:
+        members = zip(self._engines, self._split(ids), self._prioritized, strict=True)
+        return tf.add_n([e.update_priorities(own, priorities) for e, own, has in members if has])
+
+    @traced
+    def can_sample(self, *, counts: tuple[int, ...]) -> tf.Tensor:
+        pairs = zip(self._engines, counts, strict=True)
+        return tf.reduce_all([engine.can_sample(count) for engine, count in pairs if count])
+
+    def _split(self, ids: tf.Tensor) -> list[tf.Tensor]:
+        """Returns, for each member, its own id in its rows and `NOT_OURS` in the others."""
+        is_ours, number = ids >= _FIRST_ID, len(self._engines)
+        checked = checks.require(
+            tf.reduce_all(is_ours | (ids < 0)),
+            "A Mixture takes only the ids that it gave out, and not its members' own. Got:",
+            ids,
+        )
+        ids = checks.after(checked, ids) - _FIRST_ID
+        owned = [is_ours & tf.equal(ids % number, member) for member in range(number)]
+        return [masks.select(rows, ids // number, NOT_OURS) for rows in owned]
+
+    def _from_owners(self, ids: tf.Tensor, ask: Callable[[int, tf.Tensor], Nest]) -> Nest:
+        """Asks every member about all rows, which keeps shapes static, and takes the owner's."""
+        answer = None
+        for member, own_ids in enumerate(self._split(ids)):
+            own, owned = ask(member, own_ids), tf.not_equal(own_ids, NOT_OURS)
+
+            def choose(new: tf.Tensor, old: tf.Tensor, owned: tf.Tensor = owned) -> tf.Tensor:
+                return masks.choose(shapes.align(owned, new), new, old)
+
+            answer = own if answer is None else tf.nest.map_structure(choose, own, answer)
+        return answer
+
+    def _renamed(self, sample: Sample, member: int, part: float | tf.Tensor) -> Sample:
+        data, info = sample
+        ids = masks.select(info.ids >= 0, info.ids * len(self._engines) + (_FIRST_ID + member), -1)
+        return Sample(data, info._replace(ids=ids, probabilities=info.probabilities * part))
+
+    def _leaves(self, sample: Sample) -> list[tf.Tensor]:
+        return self._items.flatten(Sample(*sample))
+
+    def _sample(self, leaves: Sequence[tf.Tensor]) -> Sample:
+        return self._items.pack(leaves)

@@ -1,0 +1,277 @@
+"""When a buffer's adds and draws may go ahead: rate limits, a queue's room, and closing."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gin
+import tensorflow as tf
+
+from tf_buffers import validate
+from tf_buffers.runtime import access
+from tf_buffers.runtime.atomic import Runner, atomic
+from tf_buffers.runtime.variables import Variables
+from tf_buffers.runtime.waiting import CLOSED, GO, NEVER, WAIT, Gate
+from tf_buffers.samplers.queue import QueueSampler
+
+CLOSED_TO_ADDS = "This buffer is closed, so it takes no more steps. clear() or restore() opens it."
+
+_ROUNDING = 1e-6  # What `owed` may be off by, since a ratio such as 0.1 is not exact.
+LABELS = ("Drawable items:", "Samples owed:")
+
+
+@gin.configurable(module="tf_buffers")
+@dataclasses.dataclass(frozen=True)
+class RateLimiter:
+    """Makes a buffer's draws wait for data, and perhaps its adds wait for draws.
+
+    With `samples_per_insert`, the buffer keeps a count, `owed`. Each step added once `min_size`
+    items are drawable raises it by that ratio, and each item drawn lowers it by 1. A draw needs
+    `owed >= -tolerance`, and an add `owed <= tolerance`, or that too few items are drawable.
+    All this is judged before the call, so no size of batch can block both sides.
+
+    Attributes:
+        min_size: the drawable items that a draw needs.
+        samples_per_insert: the items to draw for each step added; None for any number. A
+            `TrajectoryReplayBuffer` counts trajectories on both sides.
+        tolerance: how far either side may run ahead, in items drawn.
+        timeout: the seconds after which a waiting call raises; None for never.
+    """
+
+    min_size: int = 1
+    samples_per_insert: float | None = None
+    tolerance: float = 0
+    timeout: float | None = 300.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "min_size", validate.whole_number("min_size", self.min_size))
+        validate.real_number("tolerance", self.tolerance)
+        if self.timeout not in (None, math.inf):
+            validate.real_number("timeout", self.timeout)
+        ratio = self.samples_per_insert
+        if ratio is not None and validate.real_number("samples_per_insert", ratio) == 0:
+            raise ValueError("samples_per_insert must be above 0, or None for no ratio.")
+
+
+class AddFacts(NamedTuple):
+    """What decides whether an add may go ahead.
+
+    Attributes:
+        drawable: the count of items.
+        is_warm: whether those are enough for draws to begin.
+        has_room: for a queue, whether the add would spare what it has yet to give out.
+        could_fit: whether it would once every drawable item is read.
+    """
+
+    drawable: tf.Tensor
+    is_warm: tf.Tensor
+    has_room: tf.Tensor | None = None
+    could_fit: tf.Tensor | None = None
+
+
+def check_size(limiter: RateLimiter | None, most_items: int) -> None:
+    """Refuses a limiter under which no draw could ever go ahead."""
+    if limiter and limiter.min_size > most_items:
+        raise ValueError(
+            f"min_size is {limiter.min_size}, but this buffer holds at most {most_items} items, so "
+            "a draw would wait for ever. Lower min_size, or raise capacity."
+        )
+
+
+def check_queue(limiter: RateLimiter | None, sampler: Any, is_ranked: bool) -> None:
+    """Refuses what a queue could not be exact with."""
+    if not isinstance(sampler, QueueSampler):
+        return
+    if is_ranked:
+        raise ValueError(
+            "QueueSampler gives out every item, but MaxValueWriter drops all but the best. Use "
+            "RoundRobinWriter, or another sampler."
+        )
+    if limiter and (limiter.samples_per_insert or limiter.min_size > 1):
+        raise ValueError(
+            "QueueSampler gives each item once as soon as a batch is there, so it takes no "
+            f"samples_per_insert and no min_size above 1, but got {limiter}. Leave them out."
+        )
+
+
+class Pacing:
+    """The state of a buffer that has a limiter or a queue. The caller holds the lock.
+
+    Attributes:
+        limiter: the buffer's; with none, one that never waits.
+    """
+
+    def __init__(
+        self,
+        variables: Variables,
+        runner: Runner,
+        limiter: RateLimiter | None,
+        is_open: tf.Variable,
+    ):
+        self.runner = runner
+        self.limiter = limiter or RateLimiter(timeout=0)
+        self._has_limiter = limiter is not None
+        self._is_open = is_open
+        self._owed = variables.create("pacing.owed", [], tf.float64, saved_as="owed")
+        self._samples = variables.create("pacing.samples", [], tf.int64, saved_as="counter/samples")
+        self._changes = variables.create("pacing.changes", [], tf.int64, lasts=False)
+        # A call that waits for the other side says so, and the other side then makes allowance.
+        self._add_lacks_room = variables.create("pacing.no_room", [], tf.bool, False, lasts=False)
+        self._draw_lacks_items = variables.create(
+            "pacing.no_items", [], tf.bool, False, lasts=False
+        )
+
+    def takes_short_batches(self) -> tf.Tensor:
+        """Returns whether a queue should give what it has, though that is less than a batch."""
+        return self._add_lacks_room.value() | ~self._is_open.value()
+
+    def is_warm(self, drawable: tf.Tensor) -> tf.Tensor:
+        """Returns whether this many items are enough to draw from."""
+        return drawable >= self.limiter.min_size
+
+    def allows_draw(self, drawable: tf.Tensor) -> tf.Tensor:
+        """Returns whether the limiter lets a draw from this many items go ahead."""
+        return self.is_warm(drawable) & owes_draws(self.limiter, self.owed())
+
+    def add_verdict(self, facts: AddFacts, is_paced: bool) -> tf.Tensor:
+        """Returns the verdict on an add. Unless `is_paced`, the ratio does not count."""
+        verdict = GO
+        if is_paced and self.limiter.samples_per_insert:
+            is_paid = self._owed <= self.limiter.tolerance + _ROUNDING
+            verdict = tf.where(is_paid | ~facts.is_warm | self._draw_lacks_items.value(), GO, WAIT)
+        if facts.has_room is not None:
+            verdict = tf.where(facts.has_room, verdict, tf.where(facts.could_fit, WAIT, NEVER))
+        return self._unless_closed(verdict)
+
+    def draw_gate(
+        self,
+        judge: Callable[[], tuple[tf.Tensor, tf.Tensor]],
+        label: str,
+        needs: str,
+        ends_quietly: bool,
+    ) -> Gate:
+        """Returns the gate of a draw. `judge` gives the drawable count, and if it is enough."""
+
+        def status() -> tf.Tensor:
+            drawable, has_enough = judge()
+            has_enough &= self.is_warm(drawable)
+            if self.limiter.samples_per_insert and self.limiter.timeout != 0:
+                self._flag(self._draw_lacks_items, ~has_enough & self.is_warm(drawable))
+            verdict = tf.where(
+                has_enough & owes_draws(self.limiter, self.owed()), GO, self._unless_closed(WAIT)
+            )
+            return self._status(verdict, drawable)
+
+        messages = draw_messages(self.limiter if self._has_limiter else None, label, needs)
+        return self._gate(status, messages)._replace(ends_quietly=ends_quietly)
+
+    def add_gate(self, judge: Callable[[], AddFacts], is_paced: bool) -> Gate:
+        """Returns the gate of an add. Unless `is_paced` it raises where it would wait."""
+        may_wait = is_paced and self._has_limiter
+
+        def status() -> tf.Tensor:
+            facts = judge()
+            verdict = self.add_verdict(facts, is_paced)
+            if facts.has_room is not None and may_wait and self.limiter.timeout != 0:
+                self._flag(self._add_lacks_room, tf.equal(verdict, WAIT))
+            return self._status(verdict, facts.drawable)
+
+        timeout = "This add would overwrite steps that the queue has yet to give out."
+        if not may_wait:
+            timeout += " Draw first, and ask can_add(); with a limiter, add and extend wait."
+        else:
+            cause = "the ratio needs more draws first" if self.limiter.samples_per_insert else ""
+            cause = cause or "it would overwrite steps that the queue has yet to give out"
+            timeout = _timed_out("An add", self.limiter, cause, "learner", "can_add()")
+        never = (
+            "These steps could never fit: even with every item read, they would overwrite "
+            "steps that the queue's next items need. Add fewer at once, or raise capacity."
+        )
+        gate = self._gate(status, {WAIT: timeout, CLOSED: CLOSED_TO_ADDS, NEVER: never})
+        return gate if may_wait else gate._replace(timeout=0)
+
+    def note_add(self, count: tf.Tensor | None) -> None:
+        """Notes an add, of which `count` items count towards the ratio."""
+        if count is not None:
+            access.increase(
+                self._owed, tf.cast(count, tf.float64) * self.limiter.samples_per_insert
+            )
+        self._answer(self._draw_lacks_items)
+
+    def note_draw(self, count: tf.Tensor) -> None:
+        """Counts `count` items drawn."""
+        if self.limiter.samples_per_insert:
+            access.increase(self._owed, -tf.cast(count, tf.float64))
+        access.increase(self._samples, count)
+        self._answer(self._add_lacks_room)
+
+    def note_change(self) -> None:
+        """Has waiting calls look again."""
+        access.increase(self._changes, 1)
+
+    def clear(self) -> None:
+        """Notes that the buffer was cleared."""
+        access.fill(self._owed, 0)
+        self._answer(self._add_lacks_room, self._draw_lacks_items)
+
+    def stats(self) -> dict[str, tf.Tensor]:
+        """Returns what a limiter adds to `stats()`."""
+        return {"samples": self._samples.value()} if self._has_limiter else {}
+
+    def owed(self) -> tf.Tensor:
+        """Returns the samples that are owed."""
+        return self._owed.value()
+
+    @atomic
+    def _give_up(self) -> tf.Tensor:
+        # Any other call that still waits says so again.
+        self._answer(self._add_lacks_room, self._draw_lacks_items)
+        return tf.constant(True)
+
+    def _gate(self, status: Callable[[], tf.Tensor], messages: dict[int, str]) -> Gate:
+        return Gate(status, LABELS, messages, self.limiter.timeout, self._changes, self._give_up)
+
+    def _status(self, verdict: tf.Tensor, drawable: tf.Tensor) -> tf.Tensor:
+        numbers = [tf.cast(verdict, tf.int64), self._changes.value(), drawable]
+        return tf.concat([tf.cast(tf.stack(numbers), tf.float64), self.owed()[None]], 0)
+
+    def _unless_closed(self, verdict: Any) -> tf.Tensor:
+        return tf.where(self._is_open, verdict, CLOSED)
+
+    def _flag(self, flag: tf.Variable, is_waiting: tf.Tensor) -> None:
+        was_set = flag.value()
+        access.increase(self._changes, tf.cast(is_waiting & ~was_set, tf.int64))
+        access.assign(flag, is_waiting | was_set)
+
+    def _answer(self, *flags: tf.Variable) -> None:
+        for flag in flags:
+            access.assign(flag, False)
+        self.note_change()
+
+
+def owes_draws(limiter: RateLimiter, owed: tf.Tensor) -> tf.Tensor:
+    """Returns whether the ratio lets a draw go ahead."""
+    return owed >= -limiter.tolerance - _ROUNDING
+
+
+def draw_messages(limiter: RateLimiter | None, label: str, needs: str) -> dict[int, str]:
+    """Returns the errors of a draw that `needs` more than there is, by verdict."""
+    closed = f"{label}This buffer is closed, so a draw does not wait: {needs}."
+    if limiter is None:
+        fix = "Add more first and ask can_sample(), or give the buffer a limiter to wait."
+        return {WAIT: f"{label}There is nothing to draw: {needs}. {fix}", CLOSED: closed}
+    cause = f"{needs}, with min_size={limiter.min_size}"
+    if limiter.samples_per_insert:
+        cause += f", and samples owed of at least {-limiter.tolerance:g}"
+    return {
+        WAIT: _timed_out(f"{label}A draw", limiter, cause, "actor", "can_sample()"),
+        CLOSED: closed,
+    }
+
+
+def _timed_out(call: str, limiter: RateLimiter, cause: str, other_side: str, ask: str) -> str:
+    return (
+        f"{call} timed out after timeout={limiter.timeout} seconds: {cause}. Most likely the "
+        f"{other_side} has stopped, or runs in this same thread, which must then ask {ask} first."
+    )

@@ -1,0 +1,155 @@
+"""The reader of transitions whose goals are chosen in hindsight."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import gin
+import tensorflow as tf
+
+from tf_buffers import validate
+from tf_buffers.elements import Nest, NStepTransition
+from tf_buffers.inputs import conversion, nests
+from tf_buffers.inputs.fields import Field, Fields, as_path
+from tf_buffers.ops import masks, shapes
+from tf_buffers.readers import nstep
+from tf_buffers.readers.base import Reader
+from tf_buffers.runtime.random import Stream
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.starts import StartRule
+from tf_buffers.tables.step_items import StepItems
+
+
+@gin.configurable(module="tf_buffers")
+@dataclasses.dataclass(frozen=True)
+class HindsightReader(Reader):
+    """Hindsight experience replay (Andrychowicz et al., 2017), relabelled as it is drawn.
+
+    It gives what `NStepReader(1, gamma)` gives. With `probability`, an item's desired goal, in
+    both observations, becomes the achieved goal of a step held of its episode. The boundary
+    counts, and an unfinished episode offers what it has. A step with no successor is never
+    relabelled, and nor is what `gather` returns. A priority belongs to the step, whatever its goal.
+
+    Attributes:
+        reward_fn: gets the next step's achieved goal and the new goal, batched. It returns the
+            reward, which keeps the stored discount, or `(reward, discount)`. Use the pair whenever
+            success ends episodes.
+        gamma: the discount factor, by which the reader multiplies either discount.
+        strategy: "future" for a uniform step from the next on, "final" for the last, or
+            "episode" for any.
+        probability: from 0 to 1.
+        achieved_key: the name or tuple path of the goal that a step has achieved.
+        desired_key: the tuple path of its desired goal, inside the observation.
+    """
+
+    reward_fn: Callable[[Nest, Nest], Any]
+    gamma: float
+    strategy: str = dataclasses.field(default="future", kw_only=True)
+    probability: float = dataclasses.field(default=0.8, kw_only=True)
+    achieved_key: Any = dataclasses.field(default=("observation", "achieved_goal"), kw_only=True)
+    desired_key: Any = dataclasses.field(default=("observation", "desired_goal"), kw_only=True)
+
+    _is_random = True
+    _needs_final_observations = True
+
+    def __post_init__(self) -> None:
+        if not callable(self.reward_fn):
+            raise TypeError(
+                f"reward_fn must be a function of (achieved, goal), but got {self.reward_fn!r}. In "
+                "gin, write @name without parentheses."
+            )
+        validate.one_of("strategy", self.strategy, ("future", "final", "episode"))
+        for name in ("gamma", "probability"):
+            object.__setattr__(self, name, validate.real_number(name, getattr(self, name), 1))
+        for name in ("achieved_key", "desired_key"):
+            object.__setattr__(self, name, as_path(getattr(self, name)))
+
+    def _rule(self, fields: Fields) -> StartRule:
+        rule = nstep.rule(fields, 1, "HindsightReader")
+        achieved, desired = (
+            [fields[i] for i in fields.need(getattr(self, name), "HindsightReader", f"Set {name}.")]
+            for name in ("achieved_key", "desired_key")
+        )
+        if self.desired_key[0] != "observation":
+            raise ValueError(f"desired_key must lie in the observation, but is {self.desired_key}.")
+        if _kinds(achieved, self.achieved_key) != _kinds(desired, self.desired_key):
+            shown = ["; ".join(field.layout() for field in goal) for goal in (achieved, desired)]
+            raise ValueError(
+                f"An achieved goal must be able to stand for a desired one, but they are "
+                f"{shown[0]} and {shown[1]}."
+            )
+        for name in ("reward", "discount"):
+            if fields[fields.under(name)[0]].path != (name,):
+                raise ValueError(f"HindsightReader needs {name} to be one tensor, not a nest.")
+        return dataclasses.replace(rule, indexes_episodes=True)
+
+    def _read(
+        self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
+    ) -> tuple[Nest, tf.Tensor]:
+        stored, mask = nstep.transitions(items, at, valid, 1, self.gamma)
+        if stream is None:
+            return stored, mask
+        steps, shape = items.steps, tf.shape(at.step)
+        first, end = items.episode_of(at, needs_first=self.strategy == "episode")
+        relabels = masks.both(valid, at.step + 1 < end)
+        relabels &= stream.fork(1).fractions(shape) < self.probability
+        source = end - 1
+        if self.strategy != "final":
+            choices = tf.maximum(end - (at.step + 1 if first is None else first), 1)
+            source -= stream.fork(2).integers(shape, tf.int64.max) % choices
+
+        def achieved_at(step: tf.Tensor) -> Nest:
+            found = steps.read(Positions(at.env, step), valid, self.achieved_key)
+            return functools.reduce(nests.child, self.achieved_key, found)
+
+        goal = achieved_at(source)
+        if self.achieved_key[0] == "observation":
+            achieved = functools.reduce(nests.child, self.achieved_key[1:], stored.next_observation)
+        else:
+            achieved = achieved_at(tf.minimum(at.step + 1, end - 1))
+
+        def choose(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+            return masks.choose(shapes.align(relabels, old), new, old)
+
+        def with_goal(observation: Nest) -> Nest:
+            def relabelled(old: Nest) -> Nest:
+                pairs = map(choose, tf.nest.flatten(goal), tf.nest.flatten(old))
+                return tf.nest.pack_sequence_as(old, list(pairs))
+
+            return nests.replace(observation, self.desired_key[1:], relabelled)
+
+        reward, discount = self._outcome(achieved, goal, stored)
+        relabelled = stored._replace(
+            observation=with_goal(stored.observation),
+            next_observation=with_goal(stored.next_observation),
+            reward=choose(reward, stored.reward),
+            discount=stored.discount if discount is None else choose(discount, stored.discount),
+        )
+        return relabelled, mask
+
+    def _outcome(
+        self, achieved: Nest, goal: Nest, stored: NStepTransition
+    ) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """Returns the checked reward of `reward_fn`, and any discount of its times gamma."""
+
+        def checked(name: str, value: Any) -> tf.Tensor:
+            old = getattr(stored, name)
+            field = Field(f"The {name} of reward_fn", old.dtype, old.shape[1:].as_list())
+            value = tf.cast(tf.convert_to_tensor(value, dtype_hint=old.dtype), old.dtype)
+            value = conversion.conform(value, field, [("batch", conversion.size(old, 0))])
+            return tf.stop_gradient(value)
+
+        outcome = self.reward_fn(achieved, goal)
+        if not isinstance(outcome, tuple | list):
+            return checked("reward", outcome), None
+        if len(outcome) != 2:
+            raise ValueError(
+                f"reward_fn returned {len(outcome)} values, but must return the reward, or "
+                "(reward, discount)."
+            )
+        return checked("reward", outcome[0]), self.gamma * checked("discount", outcome[1])
+
+
+def _kinds(goal: list[Field], key: tuple[Any, ...]) -> list[Any]:
+    return [(field.path[len(key) :], field.dtype, field.shape) for field in goal]

@@ -1,0 +1,94 @@
+"""The graph functions that eager calls run."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_buffers.inputs.fields import Fields
+from tf_buffers.runtime import waiting
+
+# What `tf.function` gives its own calls: an op with no kernel on a device may move.
+_CONFIG = tf.compat.v1.ConfigProto(allow_soft_placement=True).SerializeToString()
+
+# A call that comes this often in a row with the same sizes gets a trace for just those.
+_STREAK = 64
+_MOST_SIZED_TRACES = 4
+
+
+class Trace:
+    """A concrete function, called at a fraction of the usual cost in Python.
+
+    Args:
+        function: returns a result; with a `gate`, the status of one attempt and its result.
+        gate: what the call waits for.
+    """
+
+    def __init__(self, function: Any, gate: waiting.Gate | None):
+        self._function = function
+        self._gate = gate
+        self._captured = function.captured_inputs
+        self._dtypes = [tensor.dtype for tensor in function.outputs]
+        specs = tf.nest.map_structure(
+            lambda t: tf.TensorSpec([], t.dtype), function.structured_outputs
+        )
+        self._outputs = Fields(specs)
+        self._has_strings = any(tensor.dtype == tf.string for tensor in function.inputs)
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if self._has_strings:
+            inputs = list(map(tf.convert_to_tensor, inputs))
+        if self._gate is None:
+            return self._run(inputs)
+        return waiting.wait_eagerly(self._gate, lambda: self._run(inputs))
+
+    def _run(self, inputs: list[Any]) -> Any:
+        # The raw op skips the binding and type checks of a call, which take longer
+        # than the work does. It reads NumPy numbers itself, but not NumPy strings.
+        outputs = tf.raw_ops.StatefulPartitionedCall(
+            args=inputs + self._captured,
+            Tout=self._dtypes,
+            f=self._function,
+            config_proto=_CONFIG,
+        )
+        return self._outputs.pack(outputs)
+
+
+class Traces:
+    """The traces of one call: one for all sizes, and a few for the sizes that keep coming.
+
+    Known sizes save ops and let the body be compiled, but varying ones must not trace for ever.
+
+    Args:
+        trace: makes a `Trace`, given a `tf.TensorSpec` for each input that varies, and the
+            value of each other input.
+    """
+
+    def __init__(self, trace: Callable[[Sequence[Any]], Trace]):
+        self._trace = trace
+        self._by_sizes: dict[Hashable, Trace] = {}  # None is for all sizes.
+        self._last_sizes: Hashable = None
+        self._streak = 0
+        self._tracing = threading.RLock()
+
+    def __call__(self, inputs: Sequence[Any], sizes: Hashable) -> Any:
+        if sizes not in self._by_sizes:
+            self._streak = self._streak + 1 if sizes == self._last_sizes else 1
+            self._last_sizes = sizes
+            if self._streak < _STREAK or len(self._by_sizes) > _MOST_SIZED_TRACES:
+                sizes = None
+                inputs = [np.array(v, np.int32) if type(v) is int else v for v in inputs]
+            if sizes not in self._by_sizes:
+                with self._tracing:
+                    if sizes not in self._by_sizes:
+                        specs = [_spec(value, sizes is not None) for value in inputs]
+                        self._by_sizes[sizes] = self._trace(specs)
+        return self._by_sizes[sizes]([v for v in inputs if v is not None and type(v) is not int])
+
+
+def _spec(value: Any, is_sized: bool) -> Any:
+    if value is None or type(value) is int:
+        return value
+    return tf.TensorSpec(value.shape if is_sized else [None] * len(value.shape), value.dtype)

@@ -1,0 +1,22 @@
+"""The draws of a `TrajectoryReplayBuffer` that was given no sampler."""
+
+import tensorflow as tf
+
+from tf_buffers.runtime.random import Stream
+from tf_buffers.samplers.base import SamplerState
+from tf_buffers.tables.index import Positions
+from tf_buffers.tables.items import Drawable
+
+
+class Distinct(SamplerState):
+    """Uniform, and without replacement in a batch."""
+
+    def fewest(self, batch_size: int | tf.Tensor) -> int | tf.Tensor:
+        return batch_size
+
+    def draw(
+        self, drawable: Drawable, batch_size: int | tf.Tensor, stream: Stream
+    ) -> tuple[Positions, None]:
+        # With too few items the draw is an error, and any positions will do.
+        bound = tf.maximum(drawable.count, tf.cast(batch_size, tf.int64))
+        return drawable.nth(stream.distinct(batch_size, bound)), None
