@@ -1,0 +1,260 @@
+"""What each agent's loss needs of the items that it trains on.
+
+The rules follow the losses of TF-Agents 0.19, and docs/agents.md has them as a table. They
+see a buffer only through `Items`, so another kind of buffer needs only to be described.
+An agent of a class that is not known here is checked for its sequence length alone.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+from tf_agents import agents
+from tf_agents.trajectories import Trajectory
+
+from tf_buffers.elements import LAST, SampleInfo
+from tf_buffers.readers.step import StepReader
+from tf_buffers.readers.window import WindowReader
+from tf_buffers.replay.buffer import ReplayBuffer
+from tf_buffers.samplers.uniform import UniformSampler
+
+_TD_AGENTS = (agents.DqnAgent, agents.SacAgent, agents.Td3Agent, agents.DdpgAgent)
+
+_USE_N_STEPS = "Use NStepReader({n}, gamma) with an agent whose n_step_update is 1."
+_USE_ROLLOUTS = 'Use WindowReader(length, episodes="cross").'
+_USE_EPISODES = (
+    'Use WindowReader(length, episodes="pad", stride=length), with a length above that of the '
+    "longest episode, and an agent with normalize_returns=False and no entropy_regularization."
+)
+_USE_STEPS = "Use StepReader(include_boundary=False) with an agent whose num_outer_dims is 1."
+
+
+@dataclasses.dataclass(frozen=True)
+class Items:
+    """What a buffer draws, as far as an agent's loss can tell.
+
+    Attributes:
+        reader: what to call their source in a message.
+        sampler: likewise, for the source of their weights.
+        batch_size: the items in a batch.
+        time_shape: the experience's shape between its batch axis and a step's own.
+        folded: whether each is an n-step transition, as a pair of steps.
+        padded: whether padding may follow an episode's end.
+        crossing: whether the next episode may follow it.
+        boundaries: whether any step may be a boundary.
+        whole_episodes: whether each begins an episode, given that episodes fit in one.
+        weighted: whether their weights can differ from 1.
+        agent_gamma: what the discounts of folded items were divided by.
+    """
+
+    reader: str
+    sampler: str
+    batch_size: int
+    time_shape: tuple[int | None, ...]
+    folded: bool
+    padded: bool
+    crossing: bool
+    boundaries: bool
+    whole_episodes: bool
+    weighted: bool
+    agent_gamma: Any
+
+
+def describe(
+    buffer: ReplayBuffer, batch_size: int, shape: tf.TensorShape, agent_gamma: Any
+) -> Items:
+    """Describes the items of `buffer`, whose experience has step types of this `shape`."""
+    reader = buffer.reader
+    window = reader if isinstance(reader, WindowReader) else None
+    padded = window is not None and window.episodes == "pad"
+    return Items(
+        reader=repr(reader),
+        sampler=repr(buffer.sampler),
+        batch_size=batch_size,
+        time_shape=tuple(shape.as_list()[1:]),
+        folded=not isinstance(reader, StepReader | WindowReader),
+        padded=padded,
+        crossing=window is not None and window.episodes == "cross",
+        boundaries=not isinstance(reader, StepReader) or reader.include_boundary,
+        whole_episodes=window is not None and padded and window.stride >= window.length,
+        weighted=not isinstance(buffer.sampler, UniformSampler),
+        agent_gamma=agent_gamma,
+    )
+
+
+def problems(agent: agents.TFAgent, items: Items) -> list[str]:
+    """Returns what `agent` would learn wrongly from `items`, each with its fix.
+
+    Raises:
+        ValueError: it cannot train on them at all.
+    """
+    found = list(_weight_problems(agent, items))
+    _check_shape(agent, items)
+    if isinstance(agent, _TD_AGENTS):
+        found += _td_problems(agent, items)
+    elif isinstance(agent, agents.PPOAgent):
+        found += _ppo_problems(items)
+    elif isinstance(agent, agents.ReinforceAgent):
+        found += _reinforce_problems(agent, items)
+    elif isinstance(agent, agents.BehavioralCloningAgent):
+        found += _cloning_problems(items)
+    return [f"{type(agent).__name__} {problem}" for problem in found]
+
+
+def train_arguments(
+    agent: agents.TFAgent, items: Items, experience: Trajectory, info: SampleInfo
+) -> tuple[Trajectory, tf.Tensor | None]:
+    """Returns the experience and the weights in the form that the agent's loss needs."""
+    if isinstance(agent, agents.PPOAgent):
+        experience = _with_proper_distributions(experience, info.mask)
+    if isinstance(agent, agents.PPOAgent | agents.ReinforceAgent):
+        return experience, info.weights[:, None]  # They multiply them by a [batch, time] mask.
+    if isinstance(agent, agents.DdpgAgent) and not items.weighted:
+        return experience, None
+    if items.padded and _skips_boundaries(agent):
+        # A cut-off episode has no boundary, so its last step would bootstrap from padding.
+        has_next = tf.pad(info.mask[:, 1:], [[0, 0], [0, 1]], constant_values=True)
+        usable = has_next | tf.equal(experience.discount, 0)
+        boundary = tf.cast(LAST, experience.step_type.dtype)
+        experience = experience.replace(step_type=tf.where(usable, experience.step_type, boundary))
+    return experience, info.weights
+
+
+def _with_proper_distributions(experience: Trajectory, mask: tf.Tensor) -> Trajectory:
+    """Gives padding a scale of 1. One of 0 makes PPO's loss NaN, even at weight 0."""
+
+    def filled(parameter: tf.Tensor) -> tf.Tensor:
+        real = mask[(..., *[None] * (parameter.shape.rank - mask.shape.rank))]
+        return tf.where(real, parameter, tf.ones_like(parameter))
+
+    parameters = tf.nest.map_structure(filled, experience.policy_info["dist_params"])
+    return experience.replace(policy_info={**experience.policy_info, "dist_params": parameters})
+
+
+def _skips_boundaries(agent: agents.TFAgent) -> bool:
+    """Returns whether a TD agent's loss leaves out steps of type 2, which padding is too."""
+    return isinstance(agent, agents.DqnAgent) and not isinstance(agent, agents.CategoricalDqnAgent)
+
+
+def _check_shape(agent: agents.TFAgent, items: Items) -> None:
+    length, has_time = agent.train_sequence_length, bool(items.time_shape)
+    takes = f"[batch, {length or 'time'}]"
+    if length is not None:
+        fits, fix = items.time_shape == (length,), f"Use WindowReader({length})."
+        if length == 2:
+            fix = "Use WindowReader(2) or NStepReader."
+        elif isinstance(agent, agents.DqnAgent):
+            fix = _USE_N_STEPS.format(n=length - 1)
+    elif isinstance(agent, agents.BehavioralCloningAgent):
+        takes_time = agent._as_trajectory._num_outer_dims == 2
+        fits, fix = has_time == takes_time, _USE_STEPS
+        takes = takes if takes_time else "[batch]"
+    elif isinstance(agent, agents.PPOAgent):
+        fits, fix = has_time and items.time_shape != (1,), _USE_ROLLOUTS
+    elif isinstance(agent, agents.ReinforceAgent):
+        fits, fix = has_time, _USE_EPISODES
+    else:
+        fits, fix = has_time or not isinstance(agent, _TD_AGENTS), "Use WindowReader(length)."
+    if not fits:
+        raise ValueError(
+            f"{type(agent).__name__} trains on {takes} steps, but {items.reader} gives "
+            f"{[items.batch_size, *items.time_shape]}. {fix}"
+        )
+
+
+def _weight_problems(agent: agents.TFAgent, items: Items) -> Iterator[str]:
+    if not items.weighted:
+        return
+    name, fix = type(agent).__name__, "Use UniformSampler(), or another agent."
+    if isinstance(agent, agents.CategoricalDqnAgent):
+        raise ValueError(
+            f"{name} ignores weights, so it would learn wrongly from {items.sampler}. {fix}"
+        )
+    if isinstance(agent, agents.CqlSacAgent):
+        yield f"leaves the weights of {items.sampler} out of its conservative term. {fix}"
+    if isinstance(agent, agents.DdpgAgent) and items.batch_size > 1:
+        widths = {spec.shape[-1] for spec in tf.nest.flatten(agent.action_spec) if spec.shape.rank}
+        problem = (
+            f"applies the weights of {items.sampler} along the action's last axis in its actor "
+            "loss, and not along the batch. Use UniformSampler(), or Td3Agent."
+        )
+        if widths - {1, items.batch_size}:  # The two would not even broadcast.
+            raise ValueError(f"{name} {problem}")
+        if widths:
+            yield problem
+
+
+def _td_problems(agent: agents.TFAgent, items: Items) -> Iterator[str]:
+    length = agent.train_sequence_length
+    gammas = agent._gamma, items.agent_gamma
+    numbers = all(isinstance(gamma, int | float) for gamma in gammas)
+    if items.folded and numbers and not math.isclose(*gammas, rel_tol=1e-6):
+        yield (
+            f"has gamma={gammas[0]}, but agent_gamma is {gammas[1]}, so every discount is off by "
+            f"their ratio. Pass agent_gamma={gammas[0]}."
+        )
+    if length is None and (items.folded or items.time_shape == (1,)):
+        yield (
+            f"is recurrent, but {items.reader} gives it no earlier steps to remember. Use "
+            "WindowReader(length), with a length that spans what it should recall."
+        )
+    elif length is not None and length > 2:
+        fault = "never trains the last actions of an episode, which start no whole window"
+        if items.padded or items.crossing:
+            fault = "sums rewards and bootstraps past the end of an episode that met a time limit"
+        yield (
+            f"with n_step_update={length - 1} and {items.reader} {fault}. "
+            + _USE_N_STEPS.format(n=length - 1)
+        )
+    elif (items.padded or items.crossing) and not _skips_boundaries(agent):
+        extra = "padding" if items.padded else "the leap from one episode to the next"
+        yield (
+            f"masks no step, so with {items.reader} it learns from {extra} as if it were real. "
+            f'Use WindowReader({length or "length"}, episodes="within").'
+        )
+
+
+def _ppo_problems(items: Items) -> Iterator[str]:
+    if items.folded:
+        yield (
+            f"computes its own returns from consecutive steps, but {items.reader} has already "
+            f"folded them. {_USE_ROLLOUTS}"
+        )
+    elif items.padded:
+        yield (
+            f"counts the padding of {items.reader} when it normalizes advantages, rewards and "
+            f"observations. {_USE_ROLLOUTS}"
+        )
+
+
+def _reinforce_problems(agent: agents.ReinforceAgent, items: Items) -> Iterator[str]:
+    if not items.whole_episodes:
+        yield (
+            f"needs whole episodes. From {items.reader} it learns only the steps whose episode "
+            f"ends inside the item, and so favours late ones. {_USE_EPISODES}"
+        )
+    elif items.padded and (agent._normalize_returns or agent._entropy_regularization):
+        yield (
+            f"counts the padding of {items.reader} when it normalizes returns, which can reverse "
+            f"the gradient, and when it averages entropy. {_USE_EPISODES}"
+        )
+
+
+def _cloning_problems(items: Items) -> Iterator[str]:
+    if items.folded:
+        yield (
+            f"would learn each action of {items.reader} for the next observation too. {_USE_STEPS}"
+        )
+    elif items.time_shape:
+        yield (
+            f"masks no step, so with {items.reader} it imitates the meaningless actions of "
+            f"boundaries and padding. {_USE_STEPS} For sequences, call agent.train with "
+            "weights=tf.cast(~experience.is_boundary(), tf.float32)."
+        )
+    elif items.boundaries:
+        yield (
+            f"masks no step, so with {items.reader} it imitates the meaningless actions of "
+            f"boundaries. {_USE_STEPS}"
+        )
