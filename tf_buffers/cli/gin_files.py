@@ -1,13 +1,14 @@
-"""Finds and reads gin files, however an editor saved them."""
+"""Finds gin files and hands them to gin, and explains what gin makes of them."""
 
-import codecs
+import contextlib
 import difflib
 import inspect
 import io
+import json
 import pathlib
 import re
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import gin
 
@@ -15,9 +16,14 @@ _PACKAGE = pathlib.Path(__file__).parents[1]
 # The folder is inside the package in a wheel, and beside it in a checkout.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_INCLUDE = re.compile(r"""^include +(['"])(?P<name>.+?)\1""", re.MULTILINE)
+# These match what gin writes, never what a user wrote.
 _BOUND_NAME = re.compile(r"^([\w./]+) = ", re.MULTILINE)
 _UNKNOWN_PARAMETER = re.compile(r"Configurable '(.+?)' doesn't have a parameter named '(.+?)'")
+_UNKNOWN_MACRO = re.compile(r"macro\(\) missing .*? in scope '(.+?)'", re.DOTALL)
+
+
+class _Explained(ValueError):
+    """A mistake whose message already gives the fix."""
 
 
 def find(name: str, beside: pathlib.Path = pathlib.Path()) -> pathlib.Path:
@@ -26,65 +32,101 @@ def find(name: str, beside: pathlib.Path = pathlib.Path()) -> pathlib.Path:
         path = folder / pathlib.Path(name).expanduser()
         if path.exists():
             return path
-    shipped = ", ".join(sorted(path.name for path in _SHIPPED.glob("*dqn*.gin")))
+    runs = [path.name for path in _SHIPPED.glob("*.gin") if b"--root_dir" in path.read_bytes()]
+    shipped = ", ".join(sorted(runs))
     raise FileNotFoundError(f"There is no gin file {name}. Give a path, or one of: {shipped}.")
 
 
 def parse(path: pathlib.Path, bindings: Sequence[str]) -> None:
     """Gives gin a file and then `bindings`. A mistake in either is a `ValueError`."""
-    _parse_file(path, ())
-    for binding in bindings:
-        _parse_text(binding.strip(), "--gin_param")
+    with _reading_files():
+        gin.parse_config_file(str(path))
+        for binding in bindings:
+            with _source(binding.strip(), "--gin_param") as source:
+                gin.parse_config(source)
 
 
 def unused() -> list[str]:
     """Returns the names that are bound, but that nothing built so far has read."""
-    read = _BOUND_NAME.findall(gin.operative_config_str())
-    return [name for name in _BOUND_NAME.findall(gin.config_str()) if name not in read]
+    bound = _BOUND_NAME.findall(gin.config_str())
+    read = set()
+    for name in _BOUND_NAME.findall(gin.operative_config_str()):
+        # A call in the scope a/b takes the first that is bound of a/b/name, a/name and name.
+        *scopes, parameter = name.split("/")
+        candidates = ["/".join([*scopes[:n], parameter]) for n in range(len(scopes), -1, -1)]
+        read.add(next((candidate for candidate in candidates if candidate in bound), name))
+    return [name for name in bound if name not in read]
 
 
-def _parse_file(path: pathlib.Path, including: tuple[pathlib.Path, ...]) -> None:
-    """Follows includes by itself, because gin's reader fails on a byte-order mark."""
-    if any(path.samefile(other) for other in including):
-        raise ValueError(f"{path} includes itself. Rename it, or remove the include.")
-    text, start = _read(path), 0
-    for include in [*_INCLUDE.finditer(text), None]:
-        earlier_lines = "\n" * text.count("\n", 0, start)
-        _parse_text(earlier_lines + text[start : include.start() if include else None], str(path))
-        if include:
-            _parse_file(find(include["name"], path.parent), (*including, path))
-            start = include.end()
+def cause(error: Exception) -> str:
+    """Returns an error's message without the calls that gin appends, which would bury it."""
+    if unknown := _UNKNOWN_MACRO.match(str(error)):
+        macros = [name for name in _BOUND_NAME.findall(gin.config_str()) if "." not in name]
+        fix = _did_you_mean(unknown[1], macros) or f"Bind it: {unknown[1]} = value."
+        return f"The macro %{unknown[1]} has no value. {fix}"
+    return str(error).split("\n  In call to configurable")[0]
 
 
-def _read(path: pathlib.Path) -> str:
-    content = path.read_bytes()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Outside strings gin's syntax is ASCII, so a comment in another encoding does no harm.
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return re.sub(r"\r\n?", "\n", text)
+@contextlib.contextmanager
+def _reading_files() -> Iterator[None]:
+    """Makes gin open every file, included ones too, through `find` and in its own encoding."""
+    opened: list[pathlib.Path] = []
 
+    @contextlib.contextmanager
+    def read(name: str) -> Iterator[io.StringIO]:
+        path = find(name, opened[-1].parent) if opened else pathlib.Path(name)
+        if any(path.samefile(other) for other in opened):
+            raise _Explained(f"{path} includes itself. Rename it, or remove the include.")
+        content = path.read_bytes()
+        # JSON's rule for encodings suits any text that begins in ASCII. Outside strings gin's
+        # syntax is ASCII too, so a comment that does not decode does no harm.
+        text = content.decode(json.detect_encoding(content), errors="replace")
+        opened.append(path)
+        with _source(text, str(path)) as source:
+            yield source
+        opened.pop()
 
-def _parse_text(text: str, source: str) -> None:
-    file = io.StringIO(text + "\n")
-    file.name = source
+    gin.config.register_file_reader(read, lambda _: True)
+    # Gin has no public way to put a reader before its own, which fails on a byte-order mark.
+    readers = gin.config._FILE_READERS
+    readers.insert(0, readers.pop())
     try:
-        gin.parse_config(file)
+        yield
+    finally:
+        del readers[0]
+
+
+@contextlib.contextmanager
+def _source(text: str, name: str) -> Iterator[io.StringIO]:
+    """Yields `text` as a file for gin to parse, and explains the mistakes that it meets."""
+    file = io.StringIO(text + "\n", newline=None)
+    file.name = name
+    try:
+        yield file
+    except _Explained:
+        raise
     except (SyntaxError, tokenize.TokenError) as error:
         line = error.lineno if isinstance(error, SyntaxError) else error.args[1][0]
-        lines = text.splitlines()
+        lines = file.getvalue().rstrip("\n").split("\n")
         line = min(line or 1, len(lines))
-        raise ValueError(
-            f"Cannot read line {line} of {source}: {lines[line - 1]!r}. Write Name.parameter = "
+        raise _Explained(
+            f"Cannot read line {line} of {name}: {lines[line - 1]!r}. Write Name.parameter = "
             "value, with strings in quotes and brackets closed."
         ) from error
-    except (ValueError, ImportError) as error:
-        raise ValueError(f"{str(error).rstrip('^ ')}. {_advice(str(error))}") from error
+    # The last two are how dynamic registration reports a name that it cannot find.
+    except (ValueError, ImportError, NameError, AttributeError) as error:
+        raise _Explained(f"{str(error).rstrip('^ ')}. {_advice(str(error))}") from error
 
 
 def _advice(message: str) -> str:
-    unknown = _UNKNOWN_PARAMETER.search(message)
-    if not unknown:
-        return "Check its spelling, write its full name, or import the module that defines it."
-    names = list(inspect.signature(gin.get_configurable(unknown[1])).parameters)
-    close = difflib.get_close_matches(unknown[2], names, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Use one of: {', '.join(names)}."
+    if unknown := _UNKNOWN_PARAMETER.search(message):
+        # Under dynamic registration a name means nothing outside its file.
+        with contextlib.suppress(ValueError):
+            names = list(inspect.signature(gin.get_configurable(unknown[1])).parameters)
+            return _did_you_mean(unknown[2], names) or f"Use one of: {', '.join(names)}."
+    return "Check its spelling, write its full name, or import the module that defines it."
+
+
+def _did_you_mean(name: str, names: list[str]) -> str | None:
+    close = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {close[0]}?" if close else None
