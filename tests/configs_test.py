@@ -60,6 +60,18 @@ def use_nstep(test, prioritized):
     test.assertAllClose(info.probabilities, [8 / 11 if prioritized else 1 / 4])
 
 
+def use_sac_pendulum(test):
+    from tf_buffers.cli.train import Settings
+
+    buffer = tfb.ReplayBuffer(steps.SPEC)
+    first = buffer.extend(steps.episode([0, 1, 2], reward=1))[:1]
+    transition = buffer.gather(first).data
+    test.assertAllClose([transition.reward, transition.discount], [[1], [0.99]])
+    run = Settings()
+    rounds = run.max_steps / run.round_train_steps
+    test.assertEqual(run.warmup_env_steps + (rounds - 1) * run.round_env_steps, 20_000)
+
+
 def use_atari_frames(test):
     spec = steps.SPEC._replace(observation=tf.TensorSpec([84, 84, 4], tf.uint8))
     buffer = tfb.ReplayBuffer(spec, capacity=100)
@@ -76,7 +88,7 @@ def use_best_episodes(test):
     test.assertCountEqual(buffer.gather_all().data.reward[:, 0].numpy(), [9, 5])
 
 
-# train_test.py also trains on the two CartPole files.
+# train_test.py also trains on the CartPole and Pendulum files.
 USES = {
     "atari_frames.gin": use_atari_frames,
     "best_episodes.gin": use_best_episodes,
@@ -85,6 +97,7 @@ USES = {
     "dqn_cartpole.gin": functools.partial(use_nstep, prioritized=False),
     "per_dqn_cartpole.gin": functools.partial(use_nstep, prioritized=True),
     "prioritized_nstep.gin": functools.partial(use_nstep, prioritized=True),
+    "sac_pendulum.gin": use_sac_pendulum,
     "top_k.gin": use_top_k,
     "unbatching.gin": use_unbatching,
 }

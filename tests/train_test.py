@@ -66,6 +66,13 @@ def steps(rows):
     return [int(row.split(",")[0]) for row in rows]
 
 
+def state(root_dir):
+    """Returns the agent's saved variables by name."""
+    (folder,) = (root_dir / "agent").iterdir()
+    reader = tf.train.load_checkpoint(str(folder / "agent"))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
 def scratch(test):
     return pathlib.Path(test.enter_context(tempfile.TemporaryDirectory()))
 
@@ -161,6 +168,46 @@ class TrainTest(parameterized.TestCase):
         self.assertRefused(arguments(root_dir, *SMALL, wider), "Cannot resume.*another --root_dir")
         self.assertEqual(curve(root_dir), curve(later))
 
+    def test_a_run_of_version_1_resumes_from_its_operative_config(self):
+        root_dir = scratch(self) / "run"
+        shutil.copytree(ROOT / "tests" / "data" / "v1" / "train_run", root_dir)
+        config, before, saved = root_dir / "operative_config.gin", curve(root_dir), state(root_dir)
+        self.assertEqual(steps(before), [10, 20])
+        argv = arguments(root_dir, "train.max_steps=30", gin_file=config)
+        status, output, errors = run_here(argv)
+        self.assertEqual(status, 0, errors)
+        self.assertStartsWith(output, "Resuming from step 20, with 64 steps in the buffer.")
+        self.assertEqual(curve(root_dir)[:2], before)
+        self.assertEqual(steps(curve(root_dir)), [10, 20, 30])
+        self.assertContainsSubset(saved, state(root_dir))
+
+    def test_sac_trains_from_priorities_and_resumes(self):
+        root_dir = scratch(self) / "run"
+        small = [
+            "ReplayBuffer.capacity=1e3",
+            "ReplayBuffer.sampler=@PrioritizedSampler()",
+            "ActorDistributionNetwork.fc_layer_params=(8,)",
+            "CriticNetwork.joint_fc_layer_params=(8,)",
+            "train.eval_episodes=2",
+            "train.max_steps=60",
+        ]
+        status, output, errors = run_here(arguments(root_dir, *small, gin_file="sac_pendulum.gin"))
+        self.assertEqual(status, 0, errors)
+        self.assertRegex(output, r"\AFinished at step 60: average return -\d+.*150 env steps")
+        first = state(root_dir)
+
+        config = root_dir / "operative_config.gin"
+        argv = arguments(root_dir, "train.max_steps=61", "train.epsilon_steps=5", gin_file=config)
+        status, output, errors = run_here(argv)
+        self.assertEqual(status, 0, errors)
+        self.assertIn("no effect on this run: train.epsilon_steps.", output)
+        self.assertIn("Resuming from step 60, with 150 steps", output)
+        self.assertEqual(steps(curve(root_dir)), [60, 61])
+        # The temperature moved for 60 steps of Adam, and then for one more.
+        key = "agent/_log_alpha/.ATTRIBUTES/VARIABLE_VALUE"
+        self.assertGreater(abs(first[key]), 0.02)
+        self.assertBetween(abs(first[key] - state(root_dir)[key]), 1e-5, 2e-3)
+
     def assertRefused(self, argv, pattern):
         status, _, errors = run_here(argv)
         self.assertEqual(status, 1)
@@ -180,6 +227,11 @@ class TrainTest(parameterized.TestCase):
         ("train.target_return='high'", "target_return must be a number"),
         ("ReplayBuffer.capacity=0.5", "capacity must be a whole number"),
         ("ReplayBuffer.reader=@NStepReader", "with parentheses"),
+        ("train.gamma=%GAMA", "%GAMA has no value. Did you mean GAMMA"),
+        ("NStepReader.n=%run/STEPS", "%run/STEPS has no value. Bind it"),
+        ("train.agent='ppo'", "train.agent must be one of 'dqn', 'sac'"),
+        ("train.agent='sac'", "CartPole-v1 has discrete actions.*train.agent='dqn'"),
+        ("train.env_name='Pendulum-v1'", "continuous actions.*train.agent='sac'"),
     )
     def test_bad_binding(self, binding, pattern):
         self.assertRefused(arguments(scratch(self), binding), pattern)

@@ -21,9 +21,7 @@ def main(argv: Sequence[str]) -> int:
     try:
         options.command(options)
     except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
-        # Gin appends the calls that led to an error, which would bury its cause.
-        message = str(error).split("\n  In call to configurable")[0]
-        print("tf-buffers:", *message.split(), file=sys.stderr)
+        print("tf-buffers:", *gin_files.cause(error).split(), file=sys.stderr)
         return 1
     return 0
 
@@ -33,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=tf_buffers.__version__)
     commands = parser.add_subparsers(required=True)
 
-    train = commands.add_parser("train", help="train a DQN from the buffer of a gin file")
+    train = commands.add_parser("train", help="train DQN or SAC from the buffer of a gin file")
     train.set_defaults(command=_train)
     train.add_argument(
         "--gin_file",

@@ -67,12 +67,13 @@ class RunDirectory:
             if other != folder:
                 shutil.rmtree(other)
 
-    def plot(self, title: str, target: float) -> None:
+    def plot(self, title: str, target: float | None) -> None:
         """Draws the curve into `returns.png`."""
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         axes.plot(list(self.curve), list(self.curve.values()), marker="o", label="greedy policy")
-        axes.axhline(target, color="gray", linestyle="--", label="target")
+        if target is not None:
+            axes.axhline(target, color="gray", linestyle="--", label="target")
         axes.set(title=title, xlabel="train step", ylabel="average return")
         axes.legend()
         figure.savefig(self._root / "returns.png")

@@ -1,4 +1,4 @@
-"""Trains a TF-Agents DQN from the buffer that gin describes."""
+"""Trains a TF-Agents agent from the buffer that gin describes."""
 
 import contextlib
 import dataclasses
@@ -6,25 +6,27 @@ import pathlib
 import signal
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import gin
 import gym
 import tensorflow as tf
 import tqdm
-from tf_agents.agents import DqnAgent
+from tf_agents.agents import TFAgent
 from tf_agents.drivers.dynamic_step_driver import DynamicStepDriver
 from tf_agents.environments import BatchedPyEnvironment, TFPyEnvironment, suite_gym
-from tf_agents.networks.q_network import QNetwork
 from tf_agents.policies import TFPolicy
+from tf_agents.policies.greedy_policy import GreedyPolicy
 from tf_agents.trajectories import TimeStep
 from tf_agents.utils import common
 
 from tf_buffers import validate
-from tf_buffers.cli import gin_files
+from tf_buffers.cli import agents, gin_files
 from tf_buffers.cli.run_directory import RunDirectory
 from tf_buffers.elements import Nest
-from tf_buffers.integrations.tf_agents import ReplayLearner
+from tf_buffers.integrations.tf_agents import ReplayLearner, td_priority_fn
 from tf_buffers.replay.buffer import ReplayBuffer
+from tf_buffers.samplers.prioritized import PrioritizedSampler
 
 
 @gin.configurable("train", module="tf_buffers")
@@ -45,8 +47,9 @@ class Settings:
     round_train_steps: int = 100
     eval_interval: int = 300
     eval_episodes: int = 10
-    target_return: float = 475.0
+    target_return: float | None = 475.0
     max_steps: int = 50_000
+    agent: str = "dqn"
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -56,15 +59,23 @@ class Settings:
                 setattr(self, field.name, validate.whole_number(name, value, minimum))
             elif field.name in ("gamma", "learning_rate", "final_epsilon"):
                 setattr(self, field.name, validate.real_number(name, value, 1))
-        if not isinstance(self.target_return, int | float):
-            raise TypeError(f"train.target_return must be a number: got {self.target_return!r}.")
+        validate.one_of("train.agent", self.agent, ("dqn", "sac"))
+        if not isinstance(self.target_return, int | float | None):
+            raise TypeError(
+                f"train.target_return must be a number or None: got {self.target_return!r}."
+            )
+
+    def ignored(self) -> list[str]:
+        """Returns the settings that were changed, though the agent has no use for them."""
+        names = () if self.agent == "dqn" else ("final_epsilon", "epsilon_steps")
+        return [f"train.{name}" for name in names if getattr(self, name) != getattr(Settings, name)]
 
 
 def run(root_dir: pathlib.Path) -> None:
     """Trains until the target is met or the steps are spent, resuming a run in `root_dir`."""
     settings = Settings()
     job = _Job(settings, root_dir)
-    if unused := gin_files.unused():
+    if unused := gin_files.unused() + settings.ignored():
         print(f"These bindings have no effect on this run: {', '.join(unused)}.")
     if job.resume():
         size = int(job.buffer.size())
@@ -84,8 +95,9 @@ def run(root_dir: pathlib.Path) -> None:
     if interrupted.is_set():
         print(f"Interrupted at step {job.step}. Run the same command to carry on.")
         raise KeyboardInterrupt
+    outcome = "Solved" if job.solved else "Reached train.max_steps unsolved"
     print(
-        f"{'Solved' if job.solved else 'Reached train.max_steps unsolved'} at step {job.step}: "
+        f"{'Finished' if settings.target_return is None else outcome} at step {job.step}: "
         f"average return {job.last_return:.1f} over {settings.eval_episodes} episodes, after "
         f"{int(job.buffer.num_adds())} env steps. Results are in {root_dir}."
     )
@@ -108,6 +120,10 @@ class _Job:
         self.buffer = ReplayBuffer(  # type: ignore[call-arg]
             agent.collect_data_spec, num_envs=settings.num_envs, seed=settings.seed
         )
+        is_sac = settings.agent == "sac"
+        options: dict[str, Any] = {}
+        if is_sac and isinstance(self.buffer.sampler, PrioritizedSampler):
+            options["priority_fn"] = td_priority_fn(agent)
         self._learner = ReplayLearner(
             root_dir,
             agent.train_step_counter,
@@ -117,12 +133,14 @@ class _Job:
             agent_gamma=settings.gamma,
             checkpoint_interval=0,  # Its checkpoints would not be in step with the buffer.
             summary_interval=0,
+            **options,
         )
         driver = DynamicStepDriver(
             self._env, agent.collect_policy, [self.buffer.add], num_steps=settings.round_env_steps
         )
         self._collect = common.function(driver.run)
-        self._evaluate = common.function(lambda: _average_return(self._eval_env, agent.policy))
+        greedy = GreedyPolicy(agent.policy) if is_sac else agent.policy
+        self._evaluate = common.function(lambda: _average_return(self._eval_env, greedy))
         self.files = RunDirectory(root_dir, self.buffer, agent)
 
     @property
@@ -135,7 +153,8 @@ class _Job:
 
     @property
     def solved(self) -> bool:
-        return bool(self.files.curve) and self.last_return >= self._settings.target_return
+        target = self._settings.target_return
+        return target is not None and bool(self.files.curve) and self.last_return >= target
 
     def resume(self) -> bool:
         """Loads the last snapshot if there is one, and seeds the envs for that step."""
@@ -185,21 +204,20 @@ def _make_envs(name: str, count: int) -> TFPyEnvironment:
     return TFPyEnvironment(BatchedPyEnvironment(envs, multithreading=False))
 
 
-def _make_agent(settings: Settings, env: TFPyEnvironment) -> DqnAgent:
-    step = tf.Variable(0, dtype=tf.int64, trainable=False)
+def _make_agent(settings: Settings, env: TFPyEnvironment) -> TFAgent:
+    continuous = all(spec.dtype.is_floating for spec in tf.nest.flatten(env.action_spec()))
+    kind, suited = ("continuous", "sac") if continuous else ("discrete", "dqn")
+    if settings.agent != suited:
+        raise ValueError(
+            f"{settings.env_name} has {kind} actions, which train.agent={settings.agent!r} cannot "
+            f"take. Bind train.agent={suited!r}, or choose another train.env_name."
+        )
+    if continuous:
+        return agents.sac(env, settings.gamma, settings.learning_rate)
     epsilon = tf.keras.optimizers.schedules.PolynomialDecay(
         1.0, settings.epsilon_steps, settings.final_epsilon
     )
-    return DqnAgent(
-        env.time_step_spec(),
-        env.action_spec(),
-        QNetwork(env.observation_spec(), env.action_spec()),
-        tf.keras.optimizers.legacy.Adam(settings.learning_rate),
-        epsilon_greedy=lambda: epsilon(step),
-        td_errors_loss_fn=common.element_wise_squared_loss,
-        gamma=settings.gamma,
-        train_step_counter=step,
-    )
+    return agents.dqn(env, settings.gamma, settings.learning_rate, epsilon)
 
 
 @contextlib.contextmanager
