@@ -288,7 +288,8 @@ class ReasonsTest(Case):
         self.assertTrue(np.isfinite(learner.run(2).loss))
         self.assertIn(-1, self.drawn[0].numpy())
         data, info = buffer.sample(16)
-        self.assertTrue(np.isnan(agent.train(to_experience(data), info.weights[:, None]).loss))
+        agent.train(to_experience(data), info.weights[:, None])
+        self.assertTrue(any(np.isnan(x).any() for x in agent.actor_net.trainable_variables))
 
     def test_ddpg_cannot_weigh_its_actor_loss(self):
         def build(shape, batch_size=BATCH):

@@ -123,7 +123,7 @@ def train_arguments(
 
 
 def _with_proper_distributions(experience: Trajectory, mask: tf.Tensor) -> Trajectory:
-    """Gives padding a scale of 1. One of 0 makes PPO's loss NaN, even at weight 0."""
+    """Gives padding a scale of 1. One of 0 makes PPO's gradients NaN, even at weight 0."""
 
     def filled(parameter: tf.Tensor) -> tf.Tensor:
         real = mask[(..., *[None] * (parameter.shape.rank - mask.shape.rank))]
