@@ -318,12 +318,13 @@ py_library(
 
 py_library(
     name = "integrations_tf_agents",
-    srcs = glob(["tf_buffers/integrations/*agent*.py"]),
+    srcs = glob(["tf_buffers/integrations/tf_agents/*.py"]),
     deps = [
         ":base",
         ":buffer",
         ":gin",
         ":ops",
+        ":readers",
         ":replay",
         ":samplers",
         ":tensorflow",
@@ -388,6 +389,7 @@ py_library(
         ":matplotlib",
         ":numpy",
         ":replay",
+        ":samplers",
         ":saving",
         ":tensorflow",
         ":tf_agents",
@@ -407,6 +409,7 @@ py_library(
         ":gymnasium",
         ":numpy",
         ":tensorflow",
+        ":tf_agents",
     ],
 )
 

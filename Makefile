@@ -6,6 +6,7 @@
 #   make test-oldest   run both sets on TensorFlow 2.15, with Reverb (Linux, Python 3.10 or 3.11)
 #   make lint          ruff and mypy
 #   make bench         time this library beside its peers
+#   make bench-NAME    run just benchmarks/NAME.py, such as bench-storage
 
 PYTHON ?= python3
 # TensorFlow 2.15 has no wheels from Python 3.12 on.
@@ -40,6 +41,9 @@ lint: .venv-lint/.tools
 
 bench: .venv/.test .venv-oldest/.test .venv-peers/.peers
 	.venv/bin/python -m benchmarks $(ARGS)
+
+bench-%: .venv/.test .venv-oldest/.test .venv-peers/.peers
+	.venv/bin/python -m benchmarks.$* $(ARGS)
 
 # From Python 3.12 on the extra cannot hold TF-Agents itself: see setup.py.
 .venv/.agents: setup.py

@@ -16,6 +16,7 @@ from absl.testing import absltest, parameterized
 import tf_buffers as tfb
 
 _PAGES = [processes.ROOT / "README.md", *sorted((processes.ROOT / "docs").glob("*.md"))]
+_NEEDS = {"gymnasium": "gymnasium", "offline": "minari"}
 
 
 def _blocks(page, language):
@@ -25,8 +26,8 @@ def _blocks(page, language):
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((page.stem, page) for page in _PAGES if _blocks(page, "python"))
     def test_the_python_blocks_run_in_order(self, page):
-        if page.stem == "gymnasium" and not importlib.util.find_spec("minari"):
-            self.skipTest("Minari is not installed")
+        if page.stem in _NEEDS and not importlib.util.find_spec(_NEEDS[page.stem]):
+            self.skipTest(f"{_NEEDS[page.stem]} is not installed")
         directory = self.enter_context(tempfile.TemporaryDirectory())
         with open(f"{directory}/page.py", "w") as script:
             script.write("\n".join(_blocks(page, "python")))

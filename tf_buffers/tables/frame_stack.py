@@ -148,7 +148,7 @@ class StackedSteps(Steps):
                 history = tf.concat([tf.expand_dims(stored[index], 1), stacks], 1)
                 pair = [tf.gather(history, before, batch_dims=1), stacks]
                 pair = [shapes.reshape_inner(part, 2, shape) for part in pair]
-                slides.append(frames.slide(*pair, 2 + axis, 2))
+                slides.append(frames.slide(pair[0], pair[1], 2 + axis, 2))
             return tf.reduce_all(good | tf.reduce_all(slides, 0))
 
         names = ", ".join(self.fields[index].name for index in self._stacked)
