@@ -39,10 +39,10 @@ lint: .venv-lint/.tools
 	.venv-lint/bin/ruff format --check .
 	.venv-lint/bin/mypy
 
-bench: .venv/.test .venv-oldest/.test .venv-peers/.peers
+bench: .venv/.bench .venv-oldest/.test .venv-peers/.peers
 	.venv/bin/python -m benchmarks $(ARGS)
 
-bench-%: .venv/.test .venv-oldest/.test .venv-peers/.peers
+bench-%: .venv/.bench .venv-oldest/.test .venv-peers/.peers
 	.venv/bin/python -m benchmarks.$* $(ARGS)
 
 # From Python 3.12 on the extra cannot hold TF-Agents itself: see setup.py.
@@ -56,6 +56,11 @@ bench-%: .venv/.test .venv-oldest/.test .venv-peers/.peers
 # With both extras, so that pip keeps to the pins of the first.
 .venv/.test: .venv/.agents
 	$(PIP_INSTALL) --editable ".[agents,test]"
+	touch $@
+
+# cpprb's learner turn trains with TensorFlow.
+.venv/.bench: .venv/.test
+	$(PIP_INSTALL) cpprb
 	touch $@
 
 # Without the extras: this stack needs no tf-keras, and Minari's JAX does not fit beside it.
@@ -74,5 +79,5 @@ bench-%: .venv/.test .venv-oldest/.test .venv-peers/.peers
 # With an older torch, TorchRL's compiled sum tree does not load.
 .venv-peers/.peers:
 	$(PYTHON) -m venv $(@D)
-	$(PIP_INSTALL) cpprb flashbax stable-baselines3 torch==2.14.1 torchrl==0.14.1
+	$(PIP_INSTALL) flashbax stable-baselines3 torch==2.14.1 torchrl==0.14.1
 	touch $@

@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -30,7 +31,7 @@ class Bench:
         """Times the entries of each group in turns, and keeps each one's fastest run."""
         results = []
         for group in groups:
-            if self._options.only in group.operation:
+            if re.search(self._options.only, group.operation):
                 rounds = [list(map(self._time, group.entries)) for _ in range(self._options.rounds)]
                 labels = (entry.label for entry in group.entries)
                 best = dict(zip(labels, map(min, zip(*rounds, strict=True)), strict=True))
@@ -50,7 +51,7 @@ class Bench:
     def _time(self, entry: suite.Entry) -> float:
         name = entry.contender
         if name not in self._workers:
-            pythons = {"ours": sys.executable, "with_tf_agents": sys.executable}
+            pythons = dict.fromkeys(("ours", "with_cpprb", "with_tf_agents"), sys.executable)
             pythons["with_reverb"] = self._options.oldest_python
             python = pythons.get(name, self._options.peers_python)
             worker = self._workers[name] = Worker(
@@ -73,7 +74,7 @@ def main() -> None:
     parser.add_argument("--oldest-python", default=str(ROOT / ".venv-oldest/bin/python"))
     parser.add_argument("--rounds", type=int, default=9, help="the runs of each case")
     parser.add_argument(
-        "--only", default="", help="print just the operations with this in their name"
+        "--only", default="", help="print just the operations that match this regex"
     )
     options = parser.parse_args()
     os.chdir(ROOT)
@@ -81,6 +82,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         bench = Bench(options, stack)
         comparisons, sweeps = bench.time(suite.COMPARISONS), bench.time(suite.SWEEPS)
+        windows = bench.time([suite.WINDOWS])
     if options.only:
         return
     footprint = json.loads(bench.script("-m", "benchmarks.footprint"))
@@ -98,6 +100,7 @@ def main() -> None:
         setup=report.setup(bench.versions),
         comparisons=report.comparisons(comparisons),
         sweeps=report.sweeps(sweeps),
+        windows=report.sweeps(windows),
         first_calls=report.first_calls(footprint["first_calls"]),
         memory=report.memory(footprint["peaks"]),
         example=report.example(example["--xla"], example["--no-xla"]),

@@ -1,5 +1,6 @@
 """What is compared with what."""
 
+import itertools
 from typing import Any, NamedTuple
 
 
@@ -42,26 +43,79 @@ def _wrapped(case: str) -> Entry:
     return _entry("with_tf_agents", case, " in a `tf.function`", wrapped=True)
 
 
+def _unwrapped(case: str) -> Entry:
+    return _entry("with_tf_agents", case, " without a `tf.function`")
+
+
 _CONTIGUOUS = _entry("with_cpprb", "atari", ", made contiguous", contiguous=True)
 
+
+def _turn(pixels: bool, compiled: bool, uniform: bool = False) -> Group:
+    options = {"pixels": pixels, "compiled": compiled}
+    name = f"Learner turn: {'Atari' if pixels else 'vectors'}"
+    name += ", uniform" * uniform + ", compiled" * compiled
+    peers = ["with_tf_agents"] if uniform else ["with_cpprb", "with_reverb"]
+    entries = [_entry(peer, "turn", **options) for peer in peers]
+    return _against(name, "turn", *entries, prioritized=not uniform, **options)
+
+
+def _nstep(envs: int) -> Group:
+    peer = _entry("with_flashbax", "xla_nstep", envs=envs)
+    name = f"XLA loop: add, then sample 3-step transitions, {envs:,} env{'s' * (envs > 1)}"
+    return _against(name, "xla_nstep", peer, envs=envs)
+
+
 COMPARISONS = [
-    _against("XLA loop: add", "xla_add", "flashbax"),
+    *(_turn(p, c, u) for u, p, c in itertools.product((False, True), repeat=3)),
+    _against("XLA loop: add, not tracking episodes", "xla_add", "flashbax"),
     _against("XLA loop: add, tracking episodes", "xla_add", "flashbax", episodes=True),
     _against("XLA loop: sample", "xla_sample", "flashbax"),
-    _against("XLA loop: prioritized sample and update", "xla_prioritized", "flashbax"),
-    _against("XLA loop: add, then sample 3-step transitions", "xla_nstep", "flashbax"),
+    _against(
+        "XLA loop: prioritized sample and update",
+        "xla_prioritized",
+        _entry("with_flashbax", "xla_prioritized", ", not reading weights", weighted=False),
+        _entry("with_flashbax", "xla_prioritized", ", reading weights"),
+    ),
+    *map(_nstep, (1, 16, 4096)),
     _against("`tf.function` loop: add", "graph_add", "tf_agents"),
     _against("`tf.function` loop: sample", "graph_sample", "tf_agents"),
     _against("XLA loop: 64 Atari stacks", "atari", "cpprb", _CONTIGUOUS),
     _against("`tf.function` loop: 64 Atari stacks", "atari", "cpprb", _CONTIGUOUS, xla=False),
     _against("Dataset: `next`", "dataset_next", "tf_agents", "reverb"),
-    _against("Python: `StagedObserver` add", "staged_add", _entry("with_cpprb", "python_add")),
+    _against(
+        "Python: `StagedObserver` add",
+        "staged_add",
+        _entry("with_cpprb", "staged_add", ", staged by hand"),
+        _entry("with_cpprb", "python_add", ", not staged"),
+    ),
+    *(
+        _against(
+            f"Python: `StagedObserver` add, {note}",
+            "staged_single",
+            Entry("the same without that", "ours", "staged_single", {}),
+            **options,
+        )
+        for note, options in (("no env axis", {"env_axis": False}), ("frames", {"frames": True}))
+    ),
     _against(
         "Python: add",
         "python_add",
-        *("tf_agents", _wrapped("python_add"), "reverb", "torchrl", "flashbax", "cpprb"),
+        *(
+            _wrapped("python_add"),
+            _unwrapped("python_add"),
+            "reverb",
+            "torchrl",
+            "flashbax",
+            "cpprb",
+        ),
     ),
-    _against("Python: sample", "python_sample", "tf_agents", _wrapped("python_sample"), "flashbax"),
+    _against(
+        "Python: sample",
+        "python_sample",
+        _wrapped("python_sample"),
+        _unwrapped("python_sample"),
+        "flashbax",
+    ),
     _against("Python: sample single steps", "python_sample", "torchrl", "cpprb", windows=False),
     _against("Python: prioritized sample and update", "python_prioritized", "torchrl", "cpprb"),
     _against("Python: top-k, 256 into 10^5", "top_k", "torchrl"),
@@ -82,8 +136,31 @@ SWEEPS = [
     _sweep("XLA loop: sample", "xla_sample", "capacity", range(4, 8)),
     _sweep("XLA loop: prioritized sample and update", "xla_prioritized", "capacity", range(4, 8)),
     _sweep("Python: top-k write of 256", "top_k", "capacity", range(4, 8)),
+    _sweep(
+        "Python: overwrite the ring, and draw 8 of an epoch",
+        "epoch_after_turnover",
+        "capacity",
+        range(4, 8),
+    ),
     _sweep("Trajectories: add for 16 envs, by number held", "trajectory_add", "count", range(3, 6)),
     _sweep(
         "Trajectories: 256 portions, by number held", "trajectory_portion", "count", range(3, 6)
     ),
 ]
+
+WINDOWS = Group(
+    "Python: prioritized add for 64 envs",
+    [Entry(f"{n:,}", "ours", "window_add", {"length": n}) for n in (8, 80, 800, 8000)],
+)
+
+HEADLINES = [
+    ("Learner turn: vectors", "cpprb"),
+    ("Learner turn: vectors, compiled", "cpprb"),
+    ("Learner turn: Atari", "cpprb"),
+    ("Learner turn: Atari, compiled", "cpprb"),
+    ("Learner turn: vectors", "Reverb"),
+    ("Learner turn: vectors, uniform", "TF-Agents"),
+    ("XLA loop: add, then sample 3-step transitions, 16 envs", "Flashbax"),
+    ("Python: add", "cpprb"),
+]
+"""The README's rows: an operation and a peer, which does the same work in its own best way."""

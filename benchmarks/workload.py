@@ -47,9 +47,9 @@ def steps(time: int, envs: int = ENVS, seed: int = 0) -> Steps:
     return {**data, "step_type": step_types(times), "next_step_type": step_types(times + 1)}
 
 
-def pool() -> Steps:
-    """Returns one episode's worth of inputs for `add`, as `[EPISODE, ENVS, ...]`."""
-    return {name: field.swapaxes(0, 1).copy() for name, field in steps(EPISODE, seed=1).items()}
+def pool(envs: int = ENVS) -> Steps:
+    """Returns one episode's worth of inputs for `add`, as `[EPISODE, envs, ...]`."""
+    return {name: field.swapaxes(0, 1).copy() for name, field in steps(EPISODE, envs, 1).items()}
 
 
 def unstack(data: Steps) -> list[Steps]:
@@ -88,7 +88,10 @@ def calls(function: Callable[..., Any], count: int, inputs: Iterable[Any] | None
 
 
 def adds(
-    function: Callable[[Any], Any], count: int, prepare: Callable[[Steps], Any] = dict
+    function: Callable[[Any], Any],
+    count: int,
+    prepare: Callable[[Steps], Any] = dict,
+    envs: int = ENVS,
 ) -> Case:
     """Returns the case that calls `function` on one step of every env at a time."""
-    return calls(function, count, itertools.cycle([prepare(step) for step in unstack(pool())]))
+    return calls(function, count, itertools.cycle([prepare(step) for step in unstack(pool(envs))]))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tf_buffers as tfb
 from benchmarks import workload as w
-from benchmarks.contenders import tf_loops
+from benchmarks.contenders import learner, tf_loops
 from benchmarks.workload import Case
 
 PACKAGES = ["tensorflow"]
@@ -18,18 +18,40 @@ _PRIORITIZED = tfb.PrioritizedSampler(w.ALPHA, w.BETA)
 _LARGE_BATCH, _LARGE_ROW = 4096, 1024
 
 
-def _full(capacity: int = w.CAPACITY, reader: Any = _WINDOWS, **parts: Any) -> tfb.ReplayBuffer:
-    buffer = tfb.ReplayBuffer(tf_loops.SPEC, capacity, num_envs=w.ENVS, reader=reader, **parts)
-    block = w.steps(min(capacity, w.CAPACITY) // w.ENVS // w.EPISODE * w.EPISODE)
+def _full(
+    capacity: int = w.CAPACITY, reader: Any = _WINDOWS, envs: int = w.ENVS, **parts: Any
+) -> tfb.ReplayBuffer:
+    buffer = tfb.ReplayBuffer(tf_loops.SPEC, capacity, num_envs=envs, reader=reader, **parts)
+    block = w.steps(min(capacity, w.CAPACITY) // envs // w.EPISODE * w.EPISODE, envs)
     while buffer.size() < buffer.capacity:
         buffer.extend(block)
     return buffer
 
 
-def _sample_and_update(buffer: tfb.ReplayBuffer) -> Any:
-    data, info = buffer.sample(w.BATCH)
-    buffer.update_priorities(info.ids, data["reward"][:, 0])
-    return data
+def turn(pixels: bool, compiled: bool, prioritized: bool = True) -> Case:
+    task, train = learner.task(pixels), learner.train_step(pixels)
+    buffer = tfb.ReplayBuffer(
+        task.spec(),
+        task.capacity,
+        reader=tfb.NStepReader(1, w.GAMMA),
+        sampler=_PRIORITIZED if prioritized else None,
+        frame_stack=tfb.FrameStack(4) if pixels else None,
+    )
+    for block in task.blocks(1000 if pixels else 10**5):
+        buffer.extend(block)
+
+    @tf.function(jit_compile=compiled)
+    def learn() -> None:
+        data, info = buffer.sample(task.batch)
+        errors = train(*data[:5], info.weights)
+        if prioritized:
+            buffer.update_priorities(info.ids, errors)
+
+    def take_turn(step: w.Steps) -> None:
+        buffer.add(step)
+        learn()
+
+    return w.calls(take_turn, task.turns, itertools.cycle(w.unstack(task.episode)))
 
 
 def xla_add(capacity: int = w.CAPACITY, episodes: bool = False) -> Case:
@@ -42,15 +64,21 @@ def xla_sample(capacity: int = w.CAPACITY) -> Case:
     return tf_loops.summing(lambda _: buffer.sample(w.BATCH).data, 1000, True)
 
 
-def xla_prioritized(capacity: int = w.CAPACITY) -> Case:
+def xla_prioritized(capacity: int = w.CAPACITY, weighted: bool = True) -> Case:
     buffer = _full(capacity, sampler=_PRIORITIZED)
-    return tf_loops.summing(lambda _: _sample_and_update(buffer), 500, True)
+
+    def sample_and_update(_: tf.Tensor) -> Any:
+        data, info = buffer.sample(w.BATCH)
+        buffer.update_priorities(info.ids, data["reward"][:, 0])
+        return (data, info.probabilities, info.weights) if weighted else data
+
+    return tf_loops.summing(sample_and_update, 500, True)
 
 
-def xla_nstep() -> Case:
-    buffer = _full(reader=tfb.NStepReader(w.N_STEP, w.GAMMA))
-    feed = tf_loops.feeder(buffer.add)
-    return tf_loops.summing(lambda turn: (feed(turn), buffer.sample(w.BATCH).data)[1], 1000, True)
+def xla_nstep(envs: int = w.ENVS) -> Case:
+    buffer = _full(reader=tfb.NStepReader(w.N_STEP, w.GAMMA), envs=envs)
+    feed = tf_loops.feeder(buffer.add, envs)
+    return tf_loops.summing(lambda turn: (feed(turn), buffer.sample(w.BATCH).data)[1], 500, True)
 
 
 def graph_add() -> Case:
@@ -86,6 +114,31 @@ def dataset_next() -> Case:
 
 def staged_add() -> Case:
     return w.adds(tfb.StagedObserver(_full()), 64 * 100)
+
+
+def staged_single(env_axis: bool = True, frames: bool = False) -> Case:
+    """Stages the steps of one env, whose observation is a stack of four small frames."""
+    types = w.step_types(np.arange(w.EPISODE))
+    stacks = np.maximum(np.arange(w.EPISODE)[:, None] + np.arange(-3, 1), 0).astype(np.float32)
+    episode = {**w.flat(w.EPISODE), "step_type": types, "observation": stacks}
+    spec = {**tf_loops.SPEC, "observation": tf.TensorSpec([4])}
+    buffer = tfb.ReplayBuffer(spec, w.CAPACITY, frame_stack=tfb.FrameStack(4) if frames else None)
+    steps = w.unstack({name: f[:, None] if env_axis else f for name, f in episode.items()})
+    return w.calls(tfb.StagedObserver(buffer), 64 * 100, itertools.cycle(steps))
+
+
+def window_add(length: int) -> Case:
+    """Adds for 64 envs to a prioritized buffer of padded windows."""
+    reader = tfb.WindowReader(length, episodes="pad")
+    return w.adds(_full(reader=reader, envs=64, sampler=_PRIORITIZED).add, 200, envs=64)
+
+
+def epoch_after_turnover(capacity: int) -> Case:
+    """Overwrites the ring, and draws 8, which skips the old epoch and shuffles a new one."""
+    buffer = tfb.ReplayBuffer(tf.TensorSpec([]), capacity, sampler=tfb.EpochSampler())
+    values = np.zeros(capacity, np.float32)
+    buffer.extend(values)
+    return w.calls(lambda: (buffer.extend(values), buffer.sample(8)), 1)
 
 
 def top_k(capacity: int = w.TOP_K_CAPACITY) -> Case:

@@ -21,9 +21,9 @@ def loop(step: Callable[[tf.Tensor, Any], Any], times: int, xla: bool, state: An
     return lambda: run(state), times
 
 
-def feeder(add: Callable[[Any], Any]) -> Callable[[tf.Tensor], Any]:
+def feeder(add: Callable[[Any], Any], envs: int = workload.ENVS) -> Callable[[tf.Tensor], Any]:
     """Returns the function that adds the pool's step for a turn."""
-    pool = tf.nest.map_structure(tf.constant, workload.pool())
+    pool = tf.nest.map_structure(tf.constant, workload.pool(envs))
     return lambda turn: add(
         {name: tf.gather(f, turn % workload.EPISODE) for name, f in pool.items()}
     )

@@ -13,21 +13,21 @@ from benchmarks.workload import Case
 PACKAGES = ["flashbax", "jax"]
 
 
-def _full(length: int = w.WINDOW, prioritized: bool = False) -> tuple[Any, Any]:
+def _full(length: int = w.WINDOW, prioritized: bool = False, envs: int = w.ENVS) -> tuple[Any, Any]:
     options = {
-        "add_batch_size": w.ENVS,
+        "add_batch_size": envs,
         "sample_batch_size": w.BATCH,
         "sample_sequence_length": length,
         "period": 1,
         "min_length_time_axis": length,
-        "max_length_time_axis": w.CAPACITY // w.ENVS,
+        "max_length_time_axis": w.CAPACITY // envs,
     }
     if prioritized:
         buffer = flashbax.make_prioritised_trajectory_buffer(**options, priority_exponent=w.ALPHA)
     else:
         buffer = flashbax.make_trajectory_buffer(**options)
     state = buffer.init({name: jnp.zeros(*field) for name, field in w.FIELDS.items()})
-    return buffer, jax.jit(buffer.add)(state, w.steps(w.CAPACITY // w.ENVS))
+    return buffer, jax.jit(buffer.add)(state, w.steps(w.CAPACITY // envs, envs))
 
 
 def _loop(step: Callable[[Any, Any], Any], times: int, state: Any) -> Case:
@@ -40,8 +40,8 @@ def _loop(step: Callable[[Any, Any], Any], times: int, state: Any) -> Case:
     return run, times
 
 
-def _feeder(buffer: Any) -> Callable[[Any, Any], Any]:
-    pool = jax.tree.map(lambda field: jnp.asarray(field[:, :, None]), w.pool())
+def _feeder(buffer: Any, envs: int = w.ENVS) -> Callable[[Any, Any], Any]:
+    pool = jax.tree.map(lambda field: jnp.asarray(field[:, :, None]), w.pool(envs))
     return lambda turn, state: buffer.add(state, jax.tree.map(lambda f: f[turn % w.EPISODE], pool))
 
 
@@ -71,27 +71,30 @@ def xla_sample() -> Case:
     )
 
 
-def xla_prioritized() -> Case:
+def xla_prioritized(weighted: bool = True) -> Case:
     buffer, state = _full(prioritized=True)
 
     def draw(_: Any, state: Any, key: Any) -> tuple[Any, Any]:
         batch = buffer.sample(state, key)
-        # The probabilities go unused, since reading them makes XLA copy the tree at every turn.
         state = buffer.set_priorities(state, batch.indices, batch.experience["reward"][:, 0])
-        return state, batch.experience
+        if not weighted:
+            return state, batch.experience
+        # Reading the probabilities makes XLA copy the tree at every turn.
+        weights = (batch.probabilities.min() / batch.probabilities) ** w.BETA
+        return state, (batch.experience, batch.probabilities, weights)
 
-    return _summing(draw, 500, state)
+    return _summing(draw, 100 if weighted else 500, state)
 
 
-def xla_nstep() -> Case:
-    buffer, state = _full(w.N_STEP + 1)
-    feed = _feeder(buffer)
+def xla_nstep(envs: int = w.ENVS) -> Case:
+    buffer, state = _full(w.N_STEP + 1, envs=envs)
+    feed = _feeder(buffer, envs)
 
     def draw(turn: Any, state: Any, key: Any) -> tuple[Any, Any]:
         state = feed(turn, state)
         return state, buffer.sample(state, key).experience
 
-    return _summing(draw, 1000, state)
+    return _summing(draw, 500, state)
 
 
 def python_add() -> Case:

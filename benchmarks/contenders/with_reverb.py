@@ -1,15 +1,17 @@
 """A Reverb server in this process, reached over loopback. It needs TensorFlow 2.15.
 
-The table holds 2^16 windows, since filling it with 2^20 would take minutes.
+A table holds at most 2^16 windows, since filling it with 2^20 would take minutes.
 """
 
 import functools
+import itertools
 
 import reverb
 import tensorflow as tf
 
 from benchmarks import reverb_loopback
 from benchmarks import workload as w
+from benchmarks.contenders import learner
 from benchmarks.workload import Case
 
 PACKAGES = ["dm-reverb"]
@@ -21,6 +23,45 @@ _SIZE = 2**16
 def _server() -> reverb.Server:
     signature = [tf.TensorSpec((w.WINDOW, *shape), dtype) for shape, dtype in w.FIELDS.values()]
     return reverb.Server([reverb_loopback.uniform_table(_SIZE, signature)])
+
+
+def turn(pixels: bool, compiled: bool) -> Case:
+    task = learner.task(pixels)
+    train = tf.function(learner.train_step(pixels), jit_compile=compiled)
+    size, names = 2**11 if pixels else 2**14, list(task.episode)
+    table = reverb.Table(
+        reverb_loopback.TABLE,
+        sampler=reverb.selectors.Prioritized(w.ALPHA),
+        remover=reverb.selectors.Fifo(),
+        max_size=size,
+        rate_limiter=reverb.rate_limiters.MinSize(1),
+        signature=[tf.TensorSpec([2, *s.shape], s.dtype) for s in task.spec().values()],
+    )
+    server = reverb.Server([table])
+    address = f"127.0.0.1:{server.port}"
+    (writer,), client = reverb_loopback.window_writers(server.port, 1), reverb.TFClient(address)
+    steps = itertools.cycle([list(step.values()) for step in w.unstack(task.episode)])
+    for count, step in enumerate(itertools.islice(steps, size + 1)):
+        writer.append(step)
+        if count % 64 == 0:  # Reverb advises against letting unconfirmed items pile up.
+            writer.flush()
+    dataset = reverb.TrajectoryDataset.from_table_signature(address, table.name, 2 * task.batch)
+    batches = iter(dataset.batch(task.batch, drop_remainder=True).prefetch(2))
+
+    @tf.function
+    def learn() -> None:
+        info, fields = next(batches)
+        data = dict(zip(names, fields, strict=True))
+        first = [data[name][:, 0] for name in ("observation", "action", "reward", "discount")]
+        weights = tf.cast(tf.reduce_min(info.probability) / info.probability, tf.float32) ** w.BETA
+        errors = train(*first[:3], w.GAMMA * first[3], data["observation"][:, 1], weights)
+        client.update_priorities(table.name, info.key, tf.cast(tf.abs(errors), tf.float64))
+
+    def take_turn(step: list[object], _: object = server) -> None:
+        writer.append(step)
+        learn()
+
+    return w.calls(take_turn, 30, steps)
 
 
 def python_add(count: int = 100) -> Case:

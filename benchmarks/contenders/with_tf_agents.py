@@ -1,10 +1,12 @@
 """TF-Agents' `TFUniformReplayBuffer`."""
 
+import itertools
+
 import tensorflow as tf
 from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
 
 from benchmarks import workload as w
-from benchmarks.contenders import tf_loops
+from benchmarks.contenders import learner, tf_loops
 from benchmarks.workload import Case
 
 PACKAGES = ["tf-agents"]
@@ -15,6 +17,38 @@ def _full() -> TFUniformReplayBuffer:
     buffer = TFUniformReplayBuffer(tf_loops.SPEC, w.ENVS, length)
     tf_loops.adding(buffer.add_batch, length, False)[0]()
     return buffer
+
+
+def turn(pixels: bool, compiled: bool) -> Case:
+    """Draws uniformly, since it has no priorities. Its lock does not compile."""
+    task = learner.task(pixels)
+    train = tf.function(learner.train_step(pixels), jit_compile=compiled)
+    buffer = TFUniformReplayBuffer(task.spec(), 1, task.capacity)
+    episode = {name: field[:, None] for name, field in task.episode.items()}
+    stored = tf.nest.map_structure(tf.constant, episode)
+
+    def fill(turn: tf.Tensor, state: object) -> object:
+        buffer.add_batch({name: field[turn % w.EPISODE] for name, field in stored.items()})
+        return state
+
+    tf_loops.loop(fill, task.capacity, False)[0]()
+
+    @tf.function
+    def add(step: w.Steps) -> None:
+        buffer.add_batch(step)
+
+    @tf.function
+    def learn() -> None:
+        data, _ = buffer.get_next(task.batch, 2)
+        first = [data[name][:, 0] for name in ("observation", "action", "reward", "discount")]
+        counts = tf.cast(data["step_type"][:, 0] != 2, tf.float32)
+        train(*first[:3], w.GAMMA * first[3], data["observation"][:, 1], counts)
+
+    def take_turn(step: w.Steps) -> None:
+        add(step)
+        learn()
+
+    return w.calls(take_turn, task.turns, itertools.cycle(w.unstack(episode)))
 
 
 def graph_add() -> Case:
