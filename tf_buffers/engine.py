@@ -23,6 +23,11 @@ from tf_buffers.samplers.queue import Queue, QueueSampler
 from tf_buffers.tables.index import Index, Positions
 from tf_buffers.tables.items import Drawable, Withheld
 
+_NEVER_DRAWN = (
+    "This batch can never be drawn. Lower the batch size, or raise capacity. Asked for, and the "
+    "most items that this buffer holds:"
+)
+
 
 class Engine(Reaching):
     """The state of a buffer. Each `traced` or `atomic` method builds the ops of one call.
@@ -64,10 +69,7 @@ class Engine(Reaching):
         """
         fewest = self.sampler.fewest(batch_size)
         if self.pacing and isinstance(fewest, int) and fewest > self.most_items:
-            raise ValueError(
-                f"A batch of {fewest} can never be drawn, since this buffer holds at most "
-                f"{self.most_items} items. Lower the batch size, or raise capacity."
-            )
+            raise ValueError(f"{_NEVER_DRAWN} {fewest}, {self.most_items}.")
         return self._sample(batch_size, beta, **options)
 
     @traced
@@ -81,6 +83,11 @@ class Engine(Reaching):
         **shape: Any,
     ) -> Any:
         beta, in_xla = checked_beta(beta), checks.in_xla()
+        if self.pacing and tf.is_tensor(fewest := self.sampler.fewest(batch_size)):
+            most = tf.constant(self.most_items, tf.int64)
+            fits = tf.cast(fewest, tf.int64) <= most
+            checked = checks.require(fits, _NEVER_DRAWN, fewest, most)
+            batch_size = checks.after(checked, batch_size)
 
         def draw() -> tuple[Sample, tf.Tensor]:
             allowed = None

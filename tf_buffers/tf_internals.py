@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.training.saving import saveable_object
 
@@ -24,6 +25,30 @@ def in_xla() -> bool:
 def eager_device() -> str:
     """Returns the device of the enclosing eager `tf.device`, or an empty string."""
     return context.context().device_name
+
+
+def direct_call(function: Any) -> Callable[[list[Any]], list[tf.Tensor]]:
+    """Returns a cheap eager call of a concrete function, on a flat list of arrays or tensors.
+
+    It skips the binding and type checks of a usual call, which take longer than a buffer's work
+    does, and no tape records it.
+    """
+    eager = context.context()
+    # As for `tf.function`'s own calls, an op with no kernel on a device may move.
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    if len(eager.devices()) == 1:
+        # Handing small ops to other threads costs more than running them does.
+        config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+    executor = config.experimental.executor_type
+    attributes = ("executor_type", executor, "config_proto", config.SerializeToString())
+    name, count = tf.compat.as_str(function.name), len(function.outputs)
+    captured, tensor = function.captured_inputs, ops.EagerTensor
+
+    def call(inputs: list[Any]) -> list[tf.Tensor]:
+        tensors = [value if type(value) is tensor else tensor(value, "") for value in inputs]
+        return execute.quick_execute(name, count, tensors + captured, attributes, eager)
+
+    return call
 
 
 def plain_variable(initial: Callable[[], tf.Tensor], name: str) -> tf.Variable:

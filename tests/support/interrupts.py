@@ -51,8 +51,11 @@ class _Interrupt:
 
     def __exit__(self, kind, error, traceback):
         sys.settrace(self._previous)
-        if error is None:
-            assert self.place is None, f"{self.place} was not reached, or swallowed the interrupt."
+        if error is None and self.place is not None:
+            file, line, visit = self.place
+            assert self.visits[file, line] < visit, f"{self.place} swallowed the interrupt."
+            # Which trace a call takes depends on the calls before it.
+            assert file.endswith("traces.py"), f"{self.place} was not reached."
         # Not a real Ctrl-C, which must still end the test.
         return error is self._raised
 

@@ -30,6 +30,9 @@ def gather(variable: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
 
 def scatter(variable: tf.Variable, indices: tf.Tensor, values: tf.Tensor) -> None:
     """Sets `variable[indices]`. Of different values for one index, any may win."""
+    if in_xla() and indices.shape.num_elements() == 1:  # For the reason that `gather` gives.
+        row = tf.reshape(values, [1, *variable.shape[1:]])
+        indices, values = tf.tile(tf.reshape(indices, [1]), [2]), tf.concat([row, row], 0)
     # The raw op, because the variable's own methods also read it whole in a graph.
     tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=indices, updates=values)
 

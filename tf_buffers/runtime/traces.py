@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_buffers import tf_internals
 from tf_buffers.inputs.fields import Fields
 from tf_buffers.runtime import waiting
-
-# What `tf.function` gives its own calls: an op with no kernel on a device may move.
-_CONFIG = tf.compat.v1.ConfigProto(allow_soft_placement=True).SerializeToString()
 
 # A call that comes this often in a row with the same sizes gets a trace for just those.
 _STREAK = 64
@@ -27,10 +25,9 @@ class Trace:
     """
 
     def __init__(self, function: Any, gate: waiting.Gate | None):
-        self._function = function
+        self._function = function  # TensorFlow forgets a function that nothing refers to.
         self._gate = gate
-        self._captured = function.captured_inputs
-        self._dtypes = [tensor.dtype for tensor in function.outputs]
+        self._call = tf_internals.direct_call(function)
         specs = tf.nest.map_structure(
             lambda t: tf.TensorSpec([], t.dtype), function.structured_outputs
         )
@@ -45,15 +42,7 @@ class Trace:
         return waiting.wait_eagerly(self._gate, lambda: self._run(inputs))
 
     def _run(self, inputs: list[Any]) -> Any:
-        # The raw op skips the binding and type checks of a call, which take longer
-        # than the work does. It reads NumPy numbers itself, but not NumPy strings.
-        outputs = tf.raw_ops.StatefulPartitionedCall(
-            args=inputs + self._captured,
-            Tout=self._dtypes,
-            f=self._function,
-            config_proto=_CONFIG,
-        )
-        return self._outputs.pack(outputs)
+        return self._outputs.pack(self._call(inputs))
 
 
 class Traces:
