@@ -37,13 +37,13 @@ class LengthIndex:
         self._histogram = variables.create("by_length.histogram", [max_length], tf.int64)
         self._tree = SumTree(variables, "by_length.tree", max_length * self._blocks, tf.int64)
 
-    def change(self, places: tf.Tensor, lengths: tf.Tensor, signs: tf.Tensor) -> None:
-        """Enters trajectories at distinct places where `signs` is 1, and removes them at -1."""
-        blocks, bins = places // self._width, lengths - 1
+    def change(self, places: tf.Tensor, changes: tf.Tensor) -> None:
+        """Enters trajectories of these lengths at distinct places. A negative one is removed."""
+        blocks, bins, signs = places // self._width, tf.abs(changes) - 1, tf.sign(changes)
         tf.raw_ops.ResourceScatterNdUpdate(
             ref=self._lengths.handle,
             indices=tf.stack([blocks, places % self._width], 1),
-            updates=tf.cast(tf.maximum(lengths * signs, 0), tf.uint32),
+            updates=tf.cast(tf.maximum(changes, 0), tf.uint32),
         )
         tf.raw_ops.ResourceScatterAdd(resource=self._histogram.handle, indices=bins, updates=signs)
         self._tree.add(bins * self._blocks + blocks, signs)

@@ -158,32 +158,38 @@ class TrajectoryLog(Index):
         spare_steps, spare_count = self._size - size, self._max_count - self.count()
         find = self._oldest if self._keys is None else self._worst
         places = find(steps - spare_steps, count - spare_count)
-        held, num_held = self.entries(places), tf.size(places)
-        keep = admission.keep_newest if self._keys is None else admission.keep_best
-        stays = keep(
-            admission.Pool(
-                lengths=tf.concat([held.lengths, lengths], 0),
-                ranks=tf.concat([held.ranks, ranks], 0),
-                arrivals=tf.concat([places, end + tf.range(count)], 0),
-                num_held=num_held,
-                room_steps=spare_steps + tf.reduce_sum(held.lengths),
-                room_count=spare_count + tf.cast(num_held, tf.int64),
-            )
+        held, num_held = self._lengths.get(places), tf.size(places)
+        pool = admission.Pool(
+            lengths=tf.concat([held, lengths], 0),
+            num_held=num_held,
+            room_steps=spare_steps + tf.reduce_sum(held),
+            room_count=spare_count + tf.size(places, tf.int64),
         )
+        if self._keys is None:
+            stays = admission.keep_newest(pool)
+        else:
+            all_ranks = tf.concat([access.gather(self._ranks, places), ranks], 0)
+            arrivals = tf.concat([places, end + tf.range(count)], 0)
+            stays = admission.keep_best(pool, all_ranks, arrivals)
         held_stay, enters = tf.split(stays, [num_held, -1])
-        evicted, evicted_lengths = masks.keep(~held_stay, places, held.lengths)
-        self._remove(evicted, evicted_lengths, size)
+
+        evicted, evicted_lengths = masks.keep(~held_stay, places, held)
+        freed = access.gather(self._rows, windows.ranges(evicted, evicted_lengths))
+        remaining = size - tf.size(freed, tf.int64)
+        access.scatter(self._free, tf.range(remaining, size), freed)
 
         taken = masks.select(enters, lengths, 0)
-        ids = self._next_id + tf.cumsum(taken, exclusive=True)
-        access.increase(self._next_id, tf.reduce_sum(taken))
-        entered = self.insert(Entries(*masks.keep(enters, lengths, ranks, ids)))
-        return Admission(masks.select(enters, ids, -1), *entered, evicted)
+        ids, steps = self._next_id + tf.cumsum(taken, exclusive=True), tf.reduce_sum(taken)
+        access.increase(self._next_id, steps)
+        rows = access.gather(self._free, tf.range(remaining, remaining + steps))
+        entries = Entries(*masks.keep(enters, lengths, ranks, ids))
+        entered = self._append(entries, rows, (evicted, evicted_lengths))
+        return Admission(masks.select(enters, ids, -1), entered, rows, evicted)
 
-    def insert(self, entries: Entries) -> tuple[tf.Tensor, tf.Tensor]:
-        """Enters trajectories for which there is room. Returns their places, and their rows."""
+    def insert(self, entries: Entries) -> None:
+        """Enters trajectories for which there is room."""
         rows = access.gather(self._free, self.size() + tf.range(tf.reduce_sum(entries.lengths)))
-        return self._append(entries, rows), rows
+        self._append(entries, rows)
 
     def clear(self) -> None:
         """Removes every trajectory. Ids are not used again."""
@@ -213,8 +219,9 @@ class TrajectoryLog(Index):
         """Returns the oldest places: enough to free `steps` and `count`, or all."""
         # Where only the oldest leave, the log has no gap after its first trajectory.
         size = self.size()
-        reach = tf.clip_by_value(tf.maximum(steps, count * self._max_length), 0, size)
-        places = self._end - size + tf.range(reach)
+        reach = tf.minimum(tf.maximum(tf.maximum(steps, count * self._max_length), 0), size)
+        first = self._end - size
+        places = tf.range(first, first + reach)
         return masks.keep(self._counts.get(places) > 0, places)[0]
 
     def _worst(self, steps: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
@@ -234,32 +241,34 @@ class TrajectoryLog(Index):
         none = tf.zeros([0], tf.int64)
         return tf.while_loop(is_short, look_further, [none], [tf.TensorShape([None])])[0]
 
-    def _remove(self, places: tf.Tensor, lengths: tf.Tensor, size: tf.Tensor) -> None:
-        rows = access.gather(self._rows, windows.ranges(places, lengths))
-        access.scatter(self._free, tf.range(size - tf.size(rows, tf.int64), size), rows)
-        self._tally(places, lengths, -1)
-        if self._keys is not None:
-            self._keys.set(places, tf.zeros_like(places) + tf.int64.min)
+    def _append(
+        self, entries: Entries, rows: tf.Tensor, leaving: tuple[tf.Tensor, tf.Tensor] | None = None
+    ) -> tf.Tensor:
+        """Lists trajectories with their `rows`, and returns their places.
 
-    def _append(self, entries: Entries, rows: tf.Tensor) -> tf.Tensor:
+        `leaving` has the places and lengths of others. One pass over the trees does for both.
+        """
         end, steps = self._end.value(), tf.size(rows, tf.int64)
-        ends = tf.cumsum(entries.lengths)
-        places, offsets = end + ends - entries.lengths, tf.range(steps)
+        ends = tf.cumsum(entries.lengths) + end
+        places, listed = ends - entries.lengths, tf.range(end, end + steps)
         access.assign(self._end, end + steps)
-        access.scatter(self._rows, end + offsets, rows)
-        ids = tf.gather(entries.ids, windows.count_up_to(ends, offsets))
-        access.scatter(self._ids, end + offsets, ids)
-        access.scatter(self._ranks, places, entries.ranks)
-        self._tally(places, entries.lengths, 1)
-        if self._keys is not None:
-            self._keys.set(places, ranking.eviction_keys(entries.ranks, places))
-        return places
+        access.scatter(self._rows, listed, rows)
+        access.scatter(self._ids, listed, tf.gather(entries.ids, windows.count_up_to(ends, listed)))
 
-    def _tally(self, places: tf.Tensor, lengths: tf.Tensor, sign: int) -> None:
-        signs = tf.fill(tf.shape(places), tf.constant(sign, tf.int64))
-        self._counts.add(places, signs)
-        self._lengths.add(places, lengths * sign)
-        self.by_length.change(places, lengths, signs)
+        changed, changes = places, entries.lengths
+        if leaving:
+            changed = tf.concat([places, leaving[0]], 0)
+            changes = tf.concat([changes, -leaving[1]], 0)
+        self._counts.add(changed, tf.sign(changes))
+        self._lengths.add(changed, changes)
+        self.by_length.change(changed, changes)
+        if self._keys is not None:
+            access.scatter(self._ranks, places, entries.ranks)
+            keys = ranking.eviction_keys(entries.ranks, places)
+            if leaving:
+                keys = tf.concat([keys, tf.zeros_like(leaving[0]) + tf.int64.min], 0)
+            self._keys.set(changed, keys)
+        return places
 
     def _close_gaps(self) -> tuple[tf.Tensor, tf.Tensor]:
         places = self.trajectories(tf.range(self.count())).places
