@@ -15,6 +15,7 @@ from tf_buffers.inputs.fields import Field, Fields
 from tf_buffers.ops import control
 from tf_buffers.pacing import RateLimiter
 from tf_buffers.samplers.base import Sampler
+from tf_buffers.samplers.queue import QueueSampler
 from tf_buffers.saving.archive import Draft, Saved
 from tf_buffers.tables import storage_choices
 from tf_buffers.tables.columns import Storage
@@ -283,7 +284,14 @@ class TrajectoryReplayBuffer(Buffer):
 
     def _write_staged(self, receipt: tf.Tensor, mask: Any, _: Any, columns: list) -> None:
         """Is as for `ReplayBuffer`, but each time step is an atomic call of its own."""
-        self._engine.add_block(mask, receipt, *columns)
+        limiter = self._config.limiter
+        if not (limiter and (limiter.samples_per_insert or isinstance(self.sampler, QueueSampler))):
+            self._engine.add_block(mask, receipt, *columns)
+            return
+        # These adds may wait, and Ctrl-C can end a wait only in Python.
+        for time in range(columns[0].shape[1]):
+            step = [None if x is None else x[:, time] for x in (mask, *columns)]
+            self._engine.add(None, step[0], receipt, *step[1:], packed=True)
 
     def _export(self, draft: Draft) -> dict[str, Any]:
         return saving.export(draft, self._variables, self._engine)
