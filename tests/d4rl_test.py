@@ -296,6 +296,23 @@ class RefusalTest(_TestCase):
         with self.assertRaisesRegex(ValueError, "only eagerly"), tf.Graph().as_default():
             d4rl.load(_arrays())
 
+    def test_a_hindsight_reader_needs_next_observations(self):
+        goal = tf.TensorSpec([])
+        spec = offline.spec({"achieved_goal": goal, "desired_goal": goal})
+        reader = tfb.HindsightReader(lambda achieved, goal: -tf.abs(achieved - goal), 0.9)
+        buffer = tfb.ReplayBuffer(spec, 8, reader=reader)
+        arrays = {
+            "observations": dict.fromkeys(spec.observation, np.float32([0, 1])),
+            "actions": np.float32([0, 0]),
+            "rewards": [0, 1],
+            "terminals": [0, 1],
+        }
+        with self.assertRaisesRegex(ValueError, 'HindsightReader.*no "next_observations"'):
+            d4rl.load(arrays, buffer)
+        self.assertEqual(buffer.size(), 0)
+        arrays["next_observations"] = dict.fromkeys(spec.observation, np.float32([1, 2]))
+        self.assertEqual(d4rl.load(arrays, buffer).stats()["drawable"], 2)
+
     def test_no_rows(self):
         empty = {key: value[:0] for key, value in _arrays().items()}
         self.assertEqual(self.load(empty).size(), 0)

@@ -134,7 +134,9 @@ class CallsTest(modes.TestCase):
         for weight in (1 / 4, 1 / 2):
             data, info = modes.to_numpy(next(batches))
             counts = collections.Counter(data.action.tolist())
-            test = stats.chisquare([counts[a] for a in chances], [2000 * chances[a] for a in chances])
+            test = stats.chisquare(
+                [counts[a] for a in chances], [2000 * chances[a] for a in chances]
+            )
             self.assertGreater(test.pvalue, 1e-3)
             self.assertAllClose(info.probabilities, np.array([chances[a] for a in data.action]))
             self.assertAllClose(info.weights, np.where(data.action == 12, weight, 1))

@@ -109,7 +109,7 @@ class SamplersTest(modes.TestCase):
         buffer = _buffer(6, sampler=tfb.QueueSampler())
         for first in range(0, 50, 10):
             _append(buffer, [first, first + 1], [first + 2] * 3)
-            with self.assertInvalid("unread"):
+            with self.assertInvalid("the queue has yet to give out"):
                 _append(buffer, [7, 7])
             self.assertFalse(buffer.can_sample_trajectories(3))
             drawn = buffer.sample_trajectories(2, trim=True)

@@ -19,6 +19,8 @@ import tf_buffers as tfb
 
 _CAPACITY, _MAX_LENGTH, _ENVS = 12, 5, 3
 _REWARDS = st.sampled_from([0.0, 1.0, 1.0, 2.0, -1.0, 5.0, 5.0, math.nan])
+_OFFSETS = st.lists(st.integers(-_MAX_LENGTH, _MAX_LENGTH), min_size=3, max_size=3)
+_EPISODES = ("within", "cross", "edge")
 _REDUCTIONS = {"sum": sum, "median": statistics.median_low}
 
 Entry = collections.namedtuple("Entry", "serial step_type reward")
@@ -78,12 +80,15 @@ def _rows(sample):
 
 
 def _machine(buffer, settings, empty):
+    scanned = buffer.scan(5)
+
     class Machine(stateful.RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
             buffer.restore(empty)
             self.model = Model(*settings)
             self.serial = itertools.count(1)
+            self.updated, self.stale = {}, 0  # New observations by serial number; ids gone.
 
         @stateful.rule(
             calls=st.lists(
@@ -134,6 +139,64 @@ def _machine(buffer, settings, empty):
                 assert sorted(_rows(buffer.sample(len(whole), 2))) == whole
                 assert all(row in whole for row in _rows(buffer.sample_trajectories_portion(9, 2)))
 
+        def some_ids(self, data):
+            """Draws ids, held or not, each with its trajectory and its place in that."""
+            firsts = buffer.gather_all().info.ids.numpy().tolist()
+            places = {
+                first + place: (trajectory, place)
+                for first, trajectory in zip(firsts, self.model.held, strict=True)
+                for place in range(len(trajectory))
+            }
+            near = st.integers(min(places, default=0) - 3, max(places, default=0) + 3)
+            ids = data.draw(st.lists(near, min_size=1, max_size=6))
+            return ids, [places.get(id_, ([], 0)) for id_ in ids]
+
+        def observed(self, entry):
+            return self.updated.get(entry.serial, entry.serial)
+
+        @stateful.precondition(lambda self: self.model.held)
+        @stateful.rule(data=st.data())
+        def reach(self, data):
+            self.update(data, data.draw(_OFFSETS), data.draw(st.sampled_from(_EPISODES[:2])))
+            self.read_from_ids(data, data.draw(_OFFSETS), data.draw(st.sampled_from(_EPISODES)))
+            self.scan()
+
+        def read_from_ids(self, data, offsets, episodes):
+            ids, places = self.some_ids(data)
+            found, info = modes.to_numpy(buffer.read(ids, offsets, episodes=episodes))
+            extents, whole = np.transpose(buffer.extent(ids)), _rows(buffer.gather(ids))
+            for row, (trajectory, place) in enumerate(places):
+                last = len(trajectory) - 1
+                assert info.ids[row] == (ids[row] if trajectory else -1)
+                assert extents[row].tolist() == ([place, last - place] if trajectory else [-1, -1])
+                assert whole[row] == [entry.serial for entry in trajectory if place == 0]
+                for column, offset in enumerate(offsets):
+                    is_inside, expected = 0 <= place + offset <= last, 0
+                    if is_inside or (trajectory and episodes == "edge"):
+                        expected = self.observed(trajectory[np.clip(place + offset, 0, last)])
+                    assert info.mask[row, column] == is_inside
+                    assert found.observation[row, column] == expected
+
+        def update(self, data, offsets, episodes):
+            ids, places = self.some_ids(data)
+            values = [[-next(self.serial) for _ in offsets] for _ in ids]
+            written = {
+                trajectory[place + offset].serial: value
+                for (trajectory, place), row in zip(places, values, strict=True)
+                for offset, value in zip(offsets, row, strict=True)
+                if 0 <= place + offset < len(trajectory)
+            }
+            count = buffer.update(ids, {"observation": values}, offsets, episodes=episodes)
+            assert count == len(written)
+            self.updated.update(written)
+            self.stale += sum(not trajectory for trajectory, _ in places)
+
+        def scan(self):
+            found = [
+                value for data, info in scanned for value in data.observation[info.mask].numpy()
+            ]
+            assert found == [self.observed(entry) for t in self.model.held for entry in t]
+
         @stateful.invariant()
         def agrees(self):
             held, stats = self.model.serials(), buffer.stats()
@@ -141,6 +204,7 @@ def _machine(buffer, settings, empty):
             assert buffer.trajectory_num == len(held)
             assert stats["size"] == sum(map(len, held))
             assert stats["dropped_episodes"] == self.model.dropped
+            assert stats["stale_updates"] == self.stale
 
     return Machine
 
@@ -166,7 +230,7 @@ class TrajectoryMachineTest(modes.TestCase):
             _machine(buffer, (reduction, num_trajectories, include_boundary), empty),
             settings=hypothesis.settings(
                 max_examples=12,
-                stateful_step_count=30,
+                stateful_step_count=36,
                 derandomize=True,
                 database=None,
                 deadline=None,
