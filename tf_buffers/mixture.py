@@ -1,6 +1,7 @@
 """Several buffers, drawn from in fixed proportions."""
 
 import fractions
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from tf_buffers.elements import Sample
 from tf_buffers.inputs import conversion
 from tf_buffers.inputs.fields import Fields
 from tf_buffers.mixing import Mixing
-from tf_buffers.ops import control
+from tf_buffers.ops import control, masks
 from tf_buffers.source import Source
 
 
@@ -89,7 +90,7 @@ class Mixture(Source):
 
     @property
     def _may_end(self) -> bool:
-        return any(buffer._may_end for buffer in self._buffers)
+        return any(buffer._may_end for buffer in self._drawn_from())
 
     def _stacked_fields(self) -> list[int]:
         return [index for buffer in self._buffers for index in buffer._stacked_fields()]
@@ -97,11 +98,17 @@ class Mixture(Source):
     def _betas(self) -> list[conversion.Value | None]:
         return [beta for buffer in self._buffers for beta in buffer._betas()]
 
-    def _draw(self, batch_size: int | tf.Tensor, **_: Any) -> Sample:
+    def _drawn_from(self) -> list[Buffer]:
+        """Returns the members that have a share."""
+        return list(itertools.compress(self._buffers, self._shares))
+
+    def _draw(self, batch_size: int | tf.Tensor, trim: bool = False, **_: Any) -> Sample:
         counts = self._split(batch_size)
         if self._may_end and tf.executing_eagerly():  # So that Ctrl-C can end a wait.
-            return self._draw_each(counts, ends_quietly=False)
-        return self._engine.sample(*self._betas(), counts=counts)
+            sample = self._draw_each(counts, ends_quietly=False)
+        else:
+            sample = self._engine.sample(*self._betas(), counts=counts)
+        return _trimmed(sample) if trim else sample
 
     def _draw_each(self, counts: tuple[int, ...], ends_quietly: bool) -> Any:
         """Is `_draw` with a call for each member. With `ends_quietly` it adds if all went ahead."""
@@ -158,6 +165,14 @@ class Mixture(Source):
                     raise ValueError(
                         f"The {kind} of a Mixture's members must have one structure, but member 0 "
                         f"has {ours} where member {number} has {theirs}. Give them the same "
-                        "data_spec, and readers of one kind and length."
+                        "data_spec, and readers of one kind and length, or the same max_length."
                     )
         return found[0]
+
+
+def _trimmed(sample: Sample) -> Sample:
+    """Returns trajectories without the padding that all of them have."""
+    data, info = sample
+    longest = tf.reduce_max(masks.count(info.mask, 1))
+    data, mask = tf.nest.map_structure(lambda leaf: leaf[:, :longest], (data, info.mask))
+    return Sample(data, info._replace(mask=mask))

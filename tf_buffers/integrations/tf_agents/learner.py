@@ -17,8 +17,7 @@ from tf_buffers.elements import Sample, SampleInfo
 from tf_buffers.integrations.tf_agents import pairings, priorities
 from tf_buffers.integrations.tf_agents.experience import to_experience
 from tf_buffers.ops import control
-from tf_buffers.replay.buffer import ReplayBuffer
-from tf_buffers.samplers.prioritized import PrioritizedSampler
+from tf_buffers.source import Source
 
 # The arguments of `Learner` that describe a dataset other than ours.
 _DATASET_OPTIONS = (
@@ -41,7 +40,8 @@ class ReplayLearner(Learner):
         root_dir: where checkpoints and summaries go.
         train_step: the agent's `train_step_counter`.
         agent: the agent to train.
-        buffer: a `ReplayBuffer` whose reader suits the agent: see docs/agents.md.
+        buffer: a buffer or a `Mixture`, whose items suit the agent: see docs/agents.md. For an
+            agent that takes any length, trajectories are padded only to the longest in a batch.
         batch_size: the items in one train step, for each replica.
         agent_gamma: as for `to_experience`.
         priority_fn: `(experience, loss_info)` to `[batch]` new priorities, called after
@@ -55,7 +55,7 @@ class ReplayLearner(Learner):
         root_dir: str | os.PathLike[str],
         train_step: tf.Variable,
         agent: TFAgent,
-        buffer: ReplayBuffer,
+        buffer: Source,
         batch_size: int,
         *,
         agent_gamma: float | tf.Tensor | None = None,
@@ -66,13 +66,15 @@ class ReplayLearner(Learner):
             if learner_kwargs.pop(name, None):
                 raise ValueError(f"ReplayLearner draws from its buffer. Leave out {name}.")
         _refuse_parameter_servers(learner_kwargs.get("strategy") or tf.distribute.get_strategy())
-        _check_priority_fn(agent, buffer.sampler, priority_fn)
+        validate.instance("buffer", buffer, Source, "ReplayBuffer(spec, capacity)")
+        _check_priority_fn(agent, buffer, priority_fn)
         self._buffer = buffer
         self._priority_fn = priority_fn or priorities.reported_td_errors
         batch_size = validate.whole_number("batch_size", batch_size)
+        options = {"trim": True} if pairings.takes_trimmed(agent, buffer) else {}
 
         def draw() -> Sample:
-            data, info = buffer.sample(batch_size)
+            data, info = buffer._draw(batch_size, **options)
             return Sample(to_experience(data, agent_gamma=agent_gamma), info)
 
         # Not `as_dataset`, which ends with an `EpochSampler`'s epoch.
@@ -97,7 +99,7 @@ class ReplayLearner(Learner):
         """Trains on one weighted batch, and updates its priorities."""
         experience, info = next(iterator)
         loss_info = self._on_replicas(self._train_agent, experience, info)
-        if isinstance(self._buffer.sampler, PrioritizedSampler):
+        if self._buffer._has_priorities:
             updated = self._on_replicas(self._priority_fn, experience, loss_info)
             self._buffer.update_priorities(self._joined(info.ids), self._joined(updated))
         if self.after_train_strategy_step_fn:
@@ -127,14 +129,10 @@ def _refuse_parameter_servers(strategy: tf.distribute.Strategy) -> None:
         )
 
 
-def _check_priority_fn(agent: TFAgent, sampler: object, priority_fn: object) -> None:
-    if not isinstance(sampler, PrioritizedSampler):
-        if priority_fn is not None:
-            raise ValueError(
-                f"priority_fn needs priorities, but {sampler!r} keeps none. Build the buffer "
-                "with sampler=PrioritizedSampler()."
-            )
-    elif priority_fn is None and not isinstance(agent, DqnAgent):
+def _check_priority_fn(agent: TFAgent, buffer: Source, priority_fn: object) -> None:
+    if priority_fn is not None:
+        buffer._need_priorities("priority_fn")
+    elif buffer._has_priorities and not isinstance(agent, DqnAgent):
         raise ValueError(
             f"{type(agent).__name__} reports no TD error for each item. Pass priority_fn=, a "
             "function from (experience, loss_info) to [batch] priorities. For SAC, TD3 and DDPG, "

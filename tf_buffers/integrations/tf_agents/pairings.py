@@ -14,19 +14,25 @@ import tensorflow as tf
 from tf_agents import agents
 from tf_agents.trajectories import Trajectory
 
+from tf_buffers.buffer import Buffer
 from tf_buffers.elements import LAST, SampleInfo
+from tf_buffers.mixture import Mixture
 from tf_buffers.readers.step import StepReader
 from tf_buffers.readers.window import WindowReader
-from tf_buffers.replay.buffer import ReplayBuffer
+from tf_buffers.replay.step_buffer import StepBuffer
 from tf_buffers.samplers.uniform import UniformSampler
+from tf_buffers.source import Source
+from tf_buffers.trajectory.buffer import TrajectoryReplayBuffer
 
 _TD_AGENTS = (agents.DqnAgent, agents.SacAgent, agents.Td3Agent, agents.DdpgAgent)
 
 _USE_N_STEPS = "Use NStepReader({n}, gamma) with an agent whose n_step_update is 1."
 _USE_ROLLOUTS = 'Use WindowReader(length, episodes="cross").'
 _USE_EPISODES = (
-    'Use WindowReader(length, episodes="pad", stride=length), with a length above that of the '
-    "longest episode, and an agent with normalize_returns=False and no entropy_regularization."
+    "Use a TrajectoryReplayBuffer and batch_size=1, which is trimmed to have no padding. Larger "
+    'batches of it, or of WindowReader(length, episodes="pad", stride=length) with a length above '
+    "that of the longest episode, need an agent with normalize_returns=False and no "
+    "entropy_regularization."
 )
 _USE_STEPS = "Use StepReader(include_boundary=False) with an agent whose num_outer_dims is 1."
 
@@ -62,26 +68,49 @@ class Items:
     agent_gamma: Any
 
 
-def describe(
-    buffer: ReplayBuffer, batch_size: int, shape: tf.TensorShape, agent_gamma: Any
-) -> Items:
-    """Describes the items of `buffer`, whose experience has step types of this `shape`."""
-    reader = buffer.reader
-    window = reader if isinstance(reader, WindowReader) else None
-    padded = window is not None and window.episodes == "pad"
+def takes_trimmed(agent: agents.TFAgent, source: Source) -> bool:
+    """Returns whether the items are trajectories that the agent can take trimmed."""
+    members = _members(source)
+    if not all(isinstance(member, TrajectoryReplayBuffer) for member in members):
+        return False
+    # The others never train on a batch's last step, which must then be a boundary or padding.
+    trains_last = isinstance(agent, agents.ReinforceAgent | agents.BehavioralCloningAgent)
+    has_boundaries = all(member._config.include_boundary for member in members)
+    return agent.train_sequence_length is None and (trains_last or has_boundaries)
+
+
+def describe(source: Source, batch_size: int, shape: tf.TensorShape, agent_gamma: Any) -> Items:
+    """Describes the items of `source`, whose experience has step types of this `shape`.
+
+    A mixture's have every flaw of any member's.
+    """
+    members, time_shape = _members(source), tuple(shape.as_list()[1:])
+    readers = [member.reader for member in members if isinstance(member, StepBuffer)]
+    windows = [reader for reader in readers if isinstance(reader, WindowReader)]
+    has_trajectories = len(readers) < len(members)
+    is_exact = time_shape == (None,) and batch_size == 1  # One trajectory, trimmed.
+    samplers = [m.sampler for m in members if not isinstance(m.sampler, UniformSampler | None)]
+    names = [*map(repr, readers), *["a TrajectoryReplayBuffer"] * has_trajectories]
     return Items(
-        reader=repr(reader),
-        sampler=repr(buffer.sampler),
+        reader=" with ".join(dict.fromkeys(names)),
+        sampler=" with ".join(dict.fromkeys(map(repr, samplers))),
         batch_size=batch_size,
-        time_shape=tuple(shape.as_list()[1:]),
-        folded=not isinstance(reader, StepReader | WindowReader),
-        padded=padded,
-        crossing=window is not None and window.episodes == "cross",
-        boundaries=not isinstance(reader, StepReader) or reader.include_boundary,
-        whole_episodes=window is not None and padded and window.stride >= window.length,
-        weighted=not isinstance(buffer.sampler, UniformSampler),
+        time_shape=time_shape,
+        folded=not all(isinstance(reader, StepReader | WindowReader) for reader in readers),
+        padded=any(w.episodes == "pad" for w in windows) or (has_trajectories and not is_exact),
+        crossing=any(w.episodes == "cross" for w in windows),
+        boundaries=not all(isinstance(r, StepReader) and not r.include_boundary for r in readers)
+        or has_trajectories,
+        whole_episodes=len(windows) == len(readers)
+        and all(w.episodes == "pad" and w.stride >= w.length for w in windows),
+        weighted=bool(samplers),
         agent_gamma=agent_gamma,
     )
+
+
+def _members(source: Any) -> list[Buffer]:
+    """Returns the buffers that a draw from `source` comes from."""
+    return source._drawn_from() if isinstance(source, Mixture) else [source]
 
 
 def problems(agent: agents.TFAgent, items: Items) -> list[str]:
