@@ -21,6 +21,9 @@ from tf_buffers.integrations.tf_agents import ReplayLearner, to_experience
 
 BATCH = 6
 COLUMNS = ("step", "within", "pad", "cross", "nstep")
+# Tracing a train step takes longer than all of a row's cells do eagerly. So these rows have one
+# cell in a graph, and other tests have DQN, recurrent DQN, SAC, TD3, PPO and REINFORCE in one.
+TRACED = ("c51", "ddpg", "cloning")
 # What the warning for each numbered reason must advise.
 ADVICE = {
     "1": 'episodes="within"',
@@ -54,7 +57,7 @@ def take(steps, index):
 
 
 def stack(items):
-    return tf.nest.map_structure(lambda *rows: tf.stack(rows), *items)
+    return tf.nest.map_structure(lambda *rows: tf.constant(np.stack(rows)), *items)
 
 
 def episode_from(steps, start, most):
@@ -152,7 +155,7 @@ class TableTest(Case):
 
     @parameterized.named_parameters((re.sub(r"\W", "_", name), name) for name in agents.MAKERS)
     def test_row(self, name):
-        agent, traced = agents.MAKERS[name](), False
+        agent, eagerly = agents.MAKERS[name](), name not in TRACED
         steps = agents.steps(agent)
         for column, cell in zip(COLUMNS, documented_table()[name], strict=True):
             reader = reader_for(name, agent, column)
@@ -163,9 +166,8 @@ class TableTest(Case):
                 if cell == "no":
                     self.check_refusal(agent, self.buffers[key])
                 else:
-                    # Tracing is slow, so only a row's first cell that runs is in a graph.
-                    self.check_loss(agent, self.buffers[key], steps, cell, eagerly=traced)
-                    traced = True
+                    self.check_loss(agent, self.buffers[key], steps, cell, eagerly)
+                    eagerly = True
 
     def check_refusal(self, agent, buffer):
         with self.assertRaisesRegex(ValueError, r"trains on .* gives .* Use \w+Reader"):
@@ -185,11 +187,15 @@ class TableTest(Case):
         loss = learner.run().loss
         tf.config.run_functions_eagerly(False)
         reader, ids = buffer.reader, self.drawn[0].numpy()
-        expected = agent.train(self.by_hand(steps, reader)).loss
+        by_hand = self.by_hand(steps, reader)
+        expected = agent.train(by_hand).loss
         self.assertSameLoss(loss, expected)
         experience = to_experience(buffer.gather(ids).data, agent_gamma=GAMMA)
+        # The same steps give the same loss, so only others need a train step.
+        pairs = zip(tf.nest.flatten(experience), tf.nest.flatten(by_hand), strict=True)
+        differs = not all(np.array_equal(*pair) for pair in pairs)
         padded = getattr(reader, "episodes", None) == "pad"
-        if not (padded and isinstance(agent, PPOAgent)):  # That is NaN, as ReasonsTest shows.
+        if differs and not (padded and isinstance(agent, PPOAgent)):  # NaN: see ReasonsTest.
             self.assertSameLoss(agent.train(experience).loss, expected)
         if padded and cell.startswith("yes"):
             self.assertSameLoss(loss, loss_without_padding(agent, steps, reader, ids))
