@@ -106,7 +106,8 @@ def main() -> None:
         example=report.example(example["--xla"], example["--no-xla"]),
         sharded=report.sharded(sharded, reverb),
     )
-    print(f"Wrote {page}")
+    report.fill(ROOT / "README.md", headlines=report.headlines(comparisons, suite.HEADLINES))
+    print(f"Wrote {page} and the README")
 
 
 if __name__ == "__main__":

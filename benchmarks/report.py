@@ -40,6 +40,12 @@ def comparisons(results: list[Timed]) -> str:
     return _table(["Operation", "Peer", "tf_buffers, µs", "Peer, µs", "Speed-up"], rows)
 
 
+def headlines(results: list[Timed], rows: list[tuple[str, str]]) -> str:
+    ratios = {(name, peer): theirs / ours for name, peer, ours, theirs in _pairs(results)}
+    lines = [[*row, f"**{_number(ratios[row], 2)}**"] for row in rows]
+    return _table(["Operation", "Peer", "Speed-up"], lines)
+
+
 def sweeps(results: list[Timed]) -> str:
     sizes = sorted({size for _, times in results for size in times})
     rows = [[name, *(_number(t[s]) if s in t else "" for s in sizes)] for name, t in results]

@@ -114,4 +114,6 @@ if __name__ == "__main__":
     parser.add_argument("--xla", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--rounds", type=int, default=60, help=f"the most, of {TURNS} turns each")
     parser.add_argument("--seed", type=int, default=0)
-    main(**vars(parser.parse_args()))
+    # A compiled function must run on the device that holds its variables, the buffer's included.
+    with tf.device("CPU:0"):
+        main(**vars(parser.parse_args()))

@@ -25,6 +25,11 @@ def _gin_name(thing):
     return f"{module}.{thing.__name__}"
 
 
+def _members(thing):
+    ours = [c for c in getattr(thing, "__mro__", ()) if c.__module__.startswith("tf_buffers")]
+    return [item for cls in ours for item in vars(cls).items()]
+
+
 class ConformanceTest(modes.TestCase):
     def setUp(self):
         super().setUp()
@@ -46,7 +51,7 @@ class ConformanceTest(modes.TestCase):
     def test_every_public_member_has_a_docstring(self):
         for thing in _CONFIGURABLE + registry.TUPLES:
             self.assertTrue(thing.__doc__, thing)
-            for name, member in vars(thing).items():
+            for name, member in _members(thing):
                 if not name.startswith("_") and (
                     inspect.isfunction(member) or isinstance(member, property)
                 ):
@@ -88,7 +93,8 @@ class ConformanceTest(modes.TestCase):
             )
         for name, value in entry.arguments.items():
             gin.parse_config(f"{_gin_name(entry.cls)}.{name} = {value!r}")
-        self.assertAllClose(entry.draw(entry.fill(entry.build(entry.cls))), expected)
+        unbound = dataclasses.replace(entry, arguments={})
+        self.assertAllClose(entry.draw(entry.fill(unbound.make())), expected)
 
     @parameterized.named_parameters(registry.NAMED)
     def test_a_checkpoint_and_a_save_carry_on_where_the_buffer_was(self, entry):
@@ -113,7 +119,7 @@ class ConformanceTest(modes.TestCase):
     def test_parts_are_frozen_and_can_be_shared(self):
         for entry in registry.ENTRIES:
             if not issubclass(entry.cls, tf.Module):
-                part = entry.cls(**entry.arguments)
+                part = entry.create()
                 with self.assertRaises(dataclasses.FrozenInstanceError):
                     part.anything = 1
                 self.assertEqual(repr(copy.deepcopy(part)), repr(part))

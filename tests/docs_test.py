@@ -1,6 +1,8 @@
 """Every code block in the README and docs/ works, and every link leads somewhere."""
 
+import functools
 import importlib.util
+import inspect
 import json
 import pathlib
 import re
@@ -17,6 +19,21 @@ import tf_buffers as tfb
 
 _PAGES = [processes.ROOT / "README.md", *sorted((processes.ROOT / "docs").glob("*.md"))]
 _NEEDS = {"gymnasium": "gymnasium", "offline": "minari"}
+_REFERENCE = (processes.ROOT / "docs" / "api.md").read_text()
+_BUFFERS = (tfb.ReplayBuffer, tfb.TrajectoryReplayBuffer)
+
+
+def _public(name):
+    return functools.reduce(getattr, name.split("."), tfb)
+
+
+def _signature(function):
+    """Returns the arguments as the reference writes them, without their annotations."""
+    signature = inspect.signature(function.__init__ if inspect.isclass(function) else function)
+    bare = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+    ]
+    return str(inspect.Signature(bare))[1:-1].replace("'", '"')
 
 
 def _blocks(page, language):
@@ -63,18 +80,28 @@ class DocsTest(parameterized.TestCase):
                 self.assertTrue((page.parent / target).exists(), f"{page.name}: {target}")
 
     def test_the_reference_has_every_public_name(self):
-        reference = (processes.ROOT / "docs" / "api.md").read_text()
         for name in tfb.__all__ + tfb.ops.__all__:
-            self.assertIn(name, reference)
-        for cls in (
-            tfb.ReplayBuffer,
-            tfb.TrajectoryReplayBuffer,
-            tfb.CircularBuffer,
-            tfb.StagedObserver,
-        ):
-            for name in vars(cls):
-                if not name.startswith("_"):
-                    self.assertRegex(reference, rf"`{name}\b")
+            self.assertIn(name, _REFERENCE)
+        for cls in (*_BUFFERS, tfb.CircularBuffer, tfb.StagedObserver):
+            ours = [base for base in cls.__mro__ if base.__module__.startswith("tf_buffers")]
+            for name in {name for base in ours for name in vars(base) if name[0] != "_"}:
+                self.assertRegex(_REFERENCE, rf"`{name}\b")
+
+    def test_the_reference_gives_the_true_signatures(self):
+        checked = set()
+        for section in _REFERENCE.split("\n## "):
+            title = section.partition("\n")[0]
+            owners = _BUFFERS if title == "Every buffer" else [getattr(tfb, title, None)]
+            # A signature opens a paragraph, or stands in the first cell of a row.
+            heads = re.findall(r"(?m)^`[^`]*`|^\| [^|]*", section)
+            for name, written in re.findall(r"`([\w.]+)\(([^`]*)\)`", "".join(heads)):
+                members = [getattr(owner, name) for owner in owners if hasattr(owner, name)]
+                for function in members or ([] if name == "len" else [_public(name)]):
+                    self.assertEqual(" ".join(written.split()), _signature(function), name)
+                    checked.add(name)
+        tuples = {"Step", "NStepTransition", "Sample", "SampleInfo"}
+        classes = {name for name in tfb.__all__ if inspect.isclass(getattr(tfb, name))}
+        self.assertContainsSubset(classes - tuples, checked)
 
 
 if __name__ == "__main__":

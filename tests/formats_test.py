@@ -1,7 +1,7 @@
 """What was stored with a released version still opens whole.
 
 Each folder in `data/` was written once, from the registry's stream, and must never be rewritten.
-For a new kind of buffer or a new version, add a folder with `python formats_test.py --write`.
+A new kind of buffer or a new version gets one from `python formats_test.py --write VERSION`.
 """
 
 import pathlib
@@ -15,7 +15,8 @@ from absl.testing import parameterized
 
 import tf_buffers as tfb
 
-_DATA = pathlib.Path(__file__).parent / "data" / "v1"
+_DATA = pathlib.Path(__file__).parent / "data"
+_VERSIONS = sorted(path.name for path in _DATA.glob("v*"))
 
 # The actions held, in each buffer's own order. Those not listed hold the last eight of nine.
 _HELD = {
@@ -23,6 +24,7 @@ _HELD = {
     "CircularBuffer": [9, 2, 3, 4, 5, 6, 7, 8],
     "MaxValueWriter": [[9, 8, 7, 6, 5, 4, 3, 2]],
     "FrameStack": [[3, 4, 5, 6, 7, 8, 9]],
+    "QueueSampler": [list(range(1, 10))],
     "ShardedReplayBuffer": [[6, 7, 8, 9], [6, 7, 8, 9]],
 }
 
@@ -49,17 +51,17 @@ def _stored(entry):
     return buffer
 
 
-def _write(entry):
-    folder = _DATA / entry.cls.__name__
+def _write(entry, version):
+    folder = _DATA / version / entry.cls.__name__
     if not folder.exists():
         buffer = _stored(entry)
         buffer.save(folder)
         tf.train.Checkpoint(buffer=buffer).write(str(folder / "checkpoint"))
 
 
-def _open(entry):
+def _open(entry, version):
     """Returns what a buffer holds and then does: one built now, the save and the checkpoint."""
-    folder = _DATA / entry.cls.__name__
+    folder = _DATA / version / entry.cls.__name__
     built, from_save, from_checkpoint = _stored(entry), entry.make(), entry.make()
     from_save.restore(folder)
     status = tf.train.Checkpoint(buffer=from_checkpoint).read(str(folder / "checkpoint"))
@@ -72,17 +74,17 @@ def _open(entry):
     return results
 
 
-def _on_cluster(function):
+def _on_cluster(function, version):
     """Returns `function` of the sharded buffer's entry."""
     cluster = Cluster()
     try:
-        return cluster.run(_with_sharded, function)
+        return cluster.run(_with_sharded, function, version)
     finally:
         cluster.close()
 
 
-def _with_sharded(coordinator, function):
-    return function(_sharded(coordinator))
+def _with_sharded(coordinator, function, version):
+    return function(_sharded(coordinator), version)
 
 
 class FormatsTest(modes.TestCase):
@@ -92,17 +94,27 @@ class FormatsTest(modes.TestCase):
             self.assertAllEqual(result[0], _HELD.get(name, [list(range(2, 10))]))
             self.assertAllClose(result, built)
 
-    @parameterized.named_parameters(registry.NAMED)
-    def test_the_save_and_the_checkpoint_open_whole(self, entry):
-        self.assert_whole(entry.cls.__name__, _open(entry))
+    @parameterized.named_parameters(
+        (f"{version}_{name}", entry, version)
+        for version in _VERSIONS
+        for name, entry in registry.NAMED
+        if (_DATA / version / name).exists()
+    )
+    def test_the_save_and_the_checkpoint_open_whole(self, entry, version):
+        self.assert_whole(entry.cls.__name__, _open(entry, version))
 
-    def test_those_of_a_cluster_open_whole(self):
-        self.assert_whole("ShardedReplayBuffer", _on_cluster(_open))
+    def test_the_newest_version_has_every_kind(self):
+        names = [path.name for path in (_DATA / _VERSIONS[-1]).iterdir()]
+        self.assertContainsSubset(dict(registry.NAMED), names)
+
+    @parameterized.parameters(_VERSIONS)
+    def test_those_of_a_cluster_open_whole(self, version):
+        self.assert_whole("ShardedReplayBuffer", _on_cluster(_open, version))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] != ["--write"]:
+    if sys.argv[1:2] != ["--write"]:
         tf.test.main()
     for entry in registry.ENTRIES:
-        _write(entry)
-    _on_cluster(_write)
+        _write(entry, sys.argv[2])
+    _on_cluster(_write, sys.argv[2])

@@ -47,7 +47,7 @@ def _sum(nest):
 
 
 class NoCopiesTest(modes.TestCase):
-    def assertNoCopies(self, turn):
+    def assertNoCopies(self, turn, but=None):
         @tf.function(jit_compile=True, autograph=False)
         def loop(count):
             return tf.while_loop(
@@ -56,7 +56,8 @@ class NoCopiesTest(modes.TestCase):
 
         compiled = loop.experimental_get_compiler_ir(tf.constant(9))("optimized_hlo")
         self.assertRegex(compiled, rf"\[{_CAPACITY + 2},\d+\]")
-        self.assertEqual(re.findall(r"\w+\[\d{5,}[\d,]*\]\S* copy\(", compiled), [])
+        copies = re.findall(r"(\w+\[\d{5,}[\d,]*\])\S* copy\(", compiled)
+        self.assertEqual([shape for shape in copies if shape != but], [])
 
     def add(self, buffer, time):
         def field(spec):
@@ -76,7 +77,9 @@ class NoCopiesTest(modes.TestCase):
                 buffer.update_priorities(one.info.ids, one.info.weights)
             return added + _sum([one, buffer.sample(4)])
 
-        self.assertNoCopies(turn)
+        # Starting an epoch sorts every row, and here also searches for each. That is its scratch.
+        searches = (layout, sampler) == ("top_k", "epoch")
+        self.assertNoCopies(turn, but=f"f64[{_CAPACITY}]" if searches else None)
 
     @parameterized.parameters(1, 3)
     def test_prioritized_adds_alone(self, num_envs):

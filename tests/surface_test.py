@@ -57,7 +57,7 @@ def _gin_names():
 
 
 def _write(version):
-    names = _MODULES + [f"tf_buffers.integrations.{p.stem}" for p in _INTEGRATIONS.glob("*.py")]
+    names = _MODULES + [f"tf_buffers.integrations.{p.stem}" for p in _INTEGRATIONS.glob("[a-z]*")]
     modules = map(importlib.import_module, sorted(names))
     content = {m.__name__: _surface(m) for m in modules if hasattr(m, "__all__")}
     with (_DATA / version / "surface.json").open("x") as file:

@@ -45,7 +45,7 @@ def direct_call(function: Any) -> Callable[[list[Any]], list[tf.Tensor]]:
     captured, tensor = function.captured_inputs, ops.EagerTensor
 
     def call(inputs: list[Any]) -> list[tf.Tensor]:
-        tensors = [value if type(value) is tensor else tensor(value, "") for value in inputs]
+        tensors = [value if type(value) is tensor else tensor(value, None) for value in inputs]
         return execute.quick_execute(name, count, tensors + captured, attributes, eager)
 
     return call

@@ -28,6 +28,7 @@ class Entry:
         add: adds one unbatched step.
         draw: returns a random batch.
         actions: returns the actions of every step held.
+        given: leading arguments for `cls`, which gin cannot spell.
     """
 
     cls: type
@@ -37,9 +38,13 @@ class Entry:
     draw: Callable = lambda buffer: buffer.sample(3)
     actions: Callable = lambda buffer: buffer.gather_all().data.action
     compiles: bool = True
+    given: tuple = ()
+
+    def create(self, *args):
+        return self.cls(*args, *self.given, **self.arguments)
 
     def make(self):
-        return self.build(lambda *args: self.cls(*args, **self.arguments))
+        return self.build(self.create)
 
     def fill(self, buffer):
         for time in range(len(_TYPES)):
@@ -49,6 +54,14 @@ class Entry:
 
 def _part(role, cls, **arguments):
     return Entry(cls, arguments, lambda make: tfb.ReplayBuffer(SPEC, 8, seed=0, **{role: make()}))
+
+
+def _with_goals(step, blank):
+    return step._replace(observation={"achieved_goal": step.observation, "desired_goal": blank})
+
+
+def _closeness(achieved, goal):
+    return -tf.reduce_sum(tf.abs(achieved - goal), -1)
 
 
 def _seeded(make):
@@ -88,10 +101,28 @@ ENTRIES = [
     _part("sampler", tfb.UniformSampler),
     _part("sampler", tfb.PrioritizedSampler, alpha=0.5),
     _part("sampler", tfb.EpochSampler),
+    Entry(tfb.QueueSampler, {}, lambda make: tfb.ReplayBuffer(SPEC, 12, sampler=make())),
+    _part("limiter", tfb.RateLimiter, min_size=2, samples_per_insert=2, tolerance=50, timeout=5),
+    Entry(
+        tfb.HindsightReader,
+        {"gamma": 0.5, "strategy": "episode"},
+        lambda make: tfb.ReplayBuffer(
+            _with_goals(SPEC, SPEC.observation), 8, reader=make(), seed=0
+        ),
+        add=lambda buffer, step: buffer.add(_with_goals(step, np.zeros(2, np.float32))),
+        given=(_closeness,),
+    ),
+    Entry(
+        tfb.Compressed,
+        {},
+        lambda make: tfb.ReplayBuffer(SPEC, 8, storage={"observation": make()}, seed=0),
+        compiles=False,
+    ),
 ]
 NAMED = [(entry.cls.__name__, entry) for entry in ENTRIES]
 
 TUPLES = [tfb.Step, tfb.NStepTransition, tfb.Sample, tfb.SampleInfo]
 
-# These hold no state that the generic tests could use, or need a cluster. Each has its own tests.
+# These hold no state that a checkpoint keeps, or need a cluster. Each has its own tests.
 OTHERS = [tfb.StagedObserver, tfb.BatchedObserverUnbatching, tfb.ShardedReplayBuffer]
+OTHERS += [tfb.Mixture, tfb.OnDisk]

@@ -83,6 +83,16 @@ class Fields:
         branch.collect(value, leaves)
         return leaves
 
+    def are_arrays(self, leaves: Sequence[Any], outer: tuple[int, ...]) -> bool:
+        """Returns whether `leaves` are NumPy numbers of the fields' own dtypes and shapes."""
+        for leaf, field in zip(leaves, self._fields, strict=False):
+            is_numpy = type(leaf) is np.ndarray or isinstance(leaf, np.generic)
+            if not is_numpy or leaf.dtype != field.numpy_dtype or leaf.dtype.hasobject:
+                return False
+            if leaf.shape != outer + field.shape:
+                return False
+        return True
+
     def has(self, key: Any) -> bool:
         """Returns whether the spec has this name or path, even if it holds nothing."""
         branch = self._root

@@ -44,7 +44,14 @@ def parse(
     timed: bool = False,
 ) -> NewSteps:
     """Returns the arguments as a `NewSteps`, whose steps have a time axis if `timed`."""
-    leaves = list(map(conversion.convert, fields.flatten(data), fields))
+    leaves = fields.flatten(data)
+    if env is None and mask is None and priority is None and not timed:
+        # What an env's loop gives, step after step, needs no more checks than this.
+        if fields.are_arrays(leaves, (num_envs,)):
+            return NewSteps(leaves, None, None, None, False)
+        if num_envs == 1 and fields.are_arrays(leaves, ()):
+            return NewSteps([leaf[None] for leaf in leaves], None, None, None, True)
+    leaves = list(map(conversion.convert, leaves, fields))
     axes: list[tuple[str, Any]] = [("num_envs", num_envs)]
     if env is not None:
         env = parse_envs(env, num_envs)
