@@ -323,12 +323,14 @@ py_library(
         ":base",
         ":buffer",
         ":gin",
+        ":mixture",
         ":ops",
         ":readers",
         ":replay",
         ":samplers",
         ":tensorflow",
         ":tf_agents",
+        ":trajectory",
     ],
 )
 
