@@ -36,11 +36,9 @@ def direct_call(function: Any) -> Callable[[list[Any]], list[tf.Tensor]]:
     eager = context.context()
     # As for `tf.function`'s own calls, an op with no kernel on a device may move.
     config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
-    if len(eager.devices()) == 1:
-        # Handing small ops to other threads costs more than running them does.
-        config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
-    executor = config.experimental.executor_type
-    attributes = ("executor_type", executor, "config_proto", config.SerializeToString())
+    # The single-threaded executor is faster, but deadlocks: it holds a thread of the inter-op
+    # pool while it waits for the lock or for a branch, either of which may need that thread.
+    attributes = ("executor_type", "", "config_proto", config.SerializeToString())
     name, count = tf.compat.as_str(function.name), len(function.outputs)
     captured, tensor = function.captured_inputs, ops.EagerTensor
 
