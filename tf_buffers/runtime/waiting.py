@@ -27,6 +27,7 @@ class Gate(NamedTuple):
         messages: the error for each verdict. For `WAIT` it is that of the timeout.
         timeout: the seconds to wait; None for ever.
         changes: a variable that `judge` reports, and that moves whenever a verdict may have.
+            None if `judge` asks other processes.
         give_up: is called outside the lock when the call stops waiting without going ahead.
         ends_quietly: whether `CLOSED` gives zeros in place of an error.
     """
@@ -48,8 +49,11 @@ def attempt(gate: Gate, body: Callable[[], Any]) -> tuple[tf.Tensor, Any]:
     """Returns the gate's status, and `body()` if that is `GO`, or else zeros like it."""
 
     def zeros(specs: Any) -> Any:
+        # The rest of an eager call runs on these too, and may squeeze an axis of unknown size.
+        unknown = 0 if gate.ends_quietly else 1
         return tf.nest.map_structure(
-            lambda spec: tf.zeros([size or 0 for size in spec.shape.as_list()], spec.dtype), specs
+            lambda s: tf.zeros([unknown if n is None else n for n in s.shape.as_list()], s.dtype),
+            specs,
         )
 
     status = gate.judge()
@@ -83,6 +87,8 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
                 checked += checks.require(is_other, gate.messages[verdict], *counts)
         return tf.nest.map_structure(lambda tensor: checks.after(checked, tensor), outcome)
 
+    if gate.changes is None:  # A branch is one op, so it cannot use the variables of two servers.
+        return keep_trying(result)
     return control.branch(tf.equal(status[0], GO), lambda: result, keep_trying)
 
 
