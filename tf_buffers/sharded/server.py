@@ -177,12 +177,14 @@ class Server:
 
 def _sendable(tensor: tf.Tensor) -> tf.Tensor:
     """Returns `tensor`, or raises that it is too large to cross the network."""
-    most = _LARGEST_TENSOR // tensor.dtype.size
-    if tensor.dtype == tf.string or (tensor.shape.num_elements() or most + 1) <= most:
+    if tensor.dtype == tf.string:
+        size = tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
+    elif (tensor.shape.num_elements() or _LARGEST_TENSOR) * tensor.dtype.size < _LARGEST_TENSOR:
         return tensor
-    size = tf.size(tensor, tf.int64)
+    else:
+        size = tf.size(tensor, tf.int64) * tensor.dtype.size
     message = (
         "At most 2 GB of one field can go to or from a shard in one call. Use smaller batches or "
         "blocks, and scan() in place of gather_all(). Bytes:"
     )
-    return checks.after(checks.require(size <= most, message, size * tensor.dtype.size), tensor)
+    return checks.after(checks.require(size <= _LARGEST_TENSOR, message, size), tensor)
