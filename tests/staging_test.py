@@ -1,10 +1,11 @@
 """`StagedObserver` leaves a buffer as `add` would."""
 
-from support import modes, steps
+from support import interrupts, modes, queues, steps
 from support.threads import run_together
 
 import numpy as np
 import tensorflow as tf
+from absl.testing import parameterized
 
 import tf_buffers as tfb
 
@@ -48,6 +49,65 @@ class StagingTest(modes.TestCase):
             with self.assertInvalid("is not the stack"):
                 observer({"step_type": 0, "observation": [0, 2]})
         self.assertEqual(buffer.size(), 1)
+
+    @parameterized.named_parameters(
+        ("ring", tfb.ReplayBuffer, {}),
+        ("frames", tfb.ReplayBuffer, {"frame_stack": tfb.FrameStack(3)}),
+        ("limiter", tfb.ReplayBuffer, {"limiter": tfb.RateLimiter()}),
+        ("trajectories", tfb.TrajectoryReplayBuffer, {"max_length": 4}),
+    )
+    def test_ctrl_c_anywhere_in_a_flush_stores_each_step_once(self, kind, options):
+        buffer = kind(queues.SPEC, 64, **options)
+        ages = np.arange(44) % 4
+        episodes = queues.stream(44, np.random.default_rng(0))
+        episodes["step_type"] = np.int32([0, 1, 1, 2])[ages]
+        stacks = np.arange(44)[:, None] - np.minimum([2, 1, 0], ages[:, None])
+        episodes["observation"] = np.float32(stacks)
+        given = [steps.at(episodes, time) for time in range(44)]  # They have no env axis.
+
+        def play(interrupt):
+            buffer.clear()
+            observer = tfb.StagedObserver(buffer)
+            for step in given[:40]:
+                observer(step)
+            with interrupt:
+                observer.flush()
+            for step in given[40:]:
+                observer(step)
+            observer.close()
+            data, info = modes.to_numpy(buffer.gather_all())
+            for name, field in data.items():
+                self.assertAllEqual(field[info.mask], episodes[name], interrupt.place)
+
+        for interrupt in interrupts.at_every_line(repeats=2):
+            play(interrupt)
+
+    def test_ctrl_c_in_the_call_that_fills_a_block_takes_its_step_or_not(self):
+        buffer = tfb.ReplayBuffer(steps.SPEC, 8, sampler=tfb.PrioritizedSampler(alpha=1, epsilon=0))
+        for interrupt in interrupts.at_every_line(within="observers"):
+            buffer.clear()
+            with tfb.StagedObserver(buffer, 2) as observer:
+                observer(steps.make([0]))
+                with interrupt:
+                    observer(steps.make([1]), priority=[0.0])
+                observer(steps.make([2]))
+            data, info = modes.to_numpy(buffer.gather_all())
+            self.assertIn(data.action[0].tolist(), [[0, 2], [0, 1, 2]], interrupt.place)
+            last = info.ids + len(data.action[0]) - 1
+            self.assertAllClose(buffer.gather(last).info.probabilities, [0.5], msg=interrupt.place)
+
+    def test_a_flush_that_timed_out_is_made_again(self):
+        limiter = tfb.RateLimiter(timeout=0)
+        queue = tfb.ReplayBuffer(steps.SPEC, 4, sampler=tfb.QueueSampler(), limiter=limiter)
+        with tfb.StagedObserver(queue, 3) as observer:
+            for value in range(5):
+                observer(steps.make(value))
+            for value in (5, 99):  # The first is staged before its flush, and the second is not.
+                with self.assertInvalid("timed out"):
+                    observer(steps.make(value))
+            self.assertAllEqual(queue.sample(3).data.action, [0, 1, 2])
+            observer(steps.make(6))
+        self.assertAllEqual(queue.sample(4).data.action, [3, 4, 5, 6])
 
     def test_threads_lose_nothing(self):
         buffer = tfb.ReplayBuffer(steps.SPEC, 2000)

@@ -85,10 +85,9 @@ class StagedObserver:
             time = self._given % self._num_steps
             if not time:
                 self._flush()  # In case the last one failed.
-                self._mask.fill(True)
-                self._priority.fill(np.nan)
             if new is None:
                 self._mask[:, time] = True
+                self._priority[:, time] = np.nan
                 for stage, leaf in zip(self._stages[time], leaves, strict=False):
                     stage[...] = leaf
             else:
@@ -128,7 +127,9 @@ class StagedObserver:
             stage[envs] = leaf
         self._mask[:, time] = False
         self._mask[envs, time] = True if new.mask is None else new.mask
-        self._priority[envs, time] = np.nan if new.priority is None else new.priority
+        self._priority[:, time] = np.nan
+        if new.priority is not None:
+            self._priority[envs, time] = new.priority
 
     def _check_first_stacks(self, time: int) -> None:
         stages = self._stages[time]
