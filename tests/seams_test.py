@@ -21,7 +21,7 @@ import tf_buffers as tfb
 from support import registry, steps
 
 def devices(buffer):
-    return {variable.device[-5:] for variable in buffer.variables}
+    return {variable.device[-5:] for variable in tf.Module.variables.fget(buffer)}
 
 for entry in registry.ENTRIES:
     assert devices(entry.fill(entry.make())) == {"CPU:0"}, entry

@@ -36,7 +36,7 @@ class UniformRings(lockstep.Lockstep):
         at, choices = self.starts(shape, length or 1, self._too_few(length or 1))
         probabilities = tf.fill(shape, 1 / tf.cast(choices, tf.float32))
         at = at if length is None else at.windows(length)
-        return self.table.read(self.ring.rows(at)), at.step - self._origin, probabilities
+        return self.table.read(self.ring.rows(at)), at.step - self._origin.value(), probabilities
 
     @atomic
     def gather_all(self) -> list[tf.Tensor]:

@@ -55,7 +55,11 @@ class Epochs(SamplerState):
         self._end = variables.create("sampler.end", [], tf.int64)
         variables.saved.append(
             SavedList(
-                "epoch", self._capacity, lambda: self._end - self._next, self._remaining, self._list
+                "epoch",
+                self._capacity,
+                lambda: self._end - self._next.value(),
+                self._remaining,
+                self._list,
             )
         )
 

@@ -100,7 +100,7 @@ class Ranked(StepIndex):
         # at 60 bytes each. XLA needs a constant.
         limit = self.capacity if checks.in_xla() else tf.maximum(self._size, self.capacity)
         rows = tf.range(limit, dtype=tf.int64)
-        keys, held = self._keys.get(rows), rows < self._size
+        keys, held = self._keys.get(rows), rows < self._size.value()
         arrivals = keys % ranking.ARRIVALS
         _, order = ranking.smallest(masks.select(held, arrivals, _REFUSED), self.capacity)
         renumbered = tf.scatter_nd(order[:, None], rows, [self.capacity])
