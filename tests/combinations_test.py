@@ -1,6 +1,7 @@
-"""Walks every combination of writer, reader and sampler."""
+"""Walks every combination of writer, reader and sampler, and each of them with each storage."""
 
 import itertools
+import tempfile
 
 from support import harness, modes, steps
 
@@ -39,6 +40,15 @@ def _parts(writer, reader, sampler, stack):
     return _WRITERS[writer], _READERS[reader], _SAMPLERS[sampler], _STACKS[stack]
 
 
+class _WithStorage(modes.Mode):
+    def __init__(self, storage):
+        super().__init__("eager")
+        self._storage = storage
+
+    def build(self, make, *args, **kwargs):
+        return super().build(make, *args, **{**kwargs, "storage": self._storage})
+
+
 class CombinationsTest(modes.TestCase):
     def _walk(self, mode, names):
         pair = harness.Harness(mode, 16, 2, *_parts(*names))
@@ -70,6 +80,19 @@ class CombinationsTest(modes.TestCase):
     )
     def test_agrees_with_the_model_under_xla(self, *names):
         self._walk(modes.Mode("xla"), names)
+
+    @parameterized.parameters(
+        ("ring", "step", "prioritized", "stacked"),
+        ("ring", "within", "uniform", "plain"),
+        ("ring", "pad", "epoch", "stacked"),
+        ("ring", "cross", "uniform", "plain"),
+        ("ring", "nstep", "uniform", "plain"),
+        ("best", "no_boundary", "uniform", "plain"),
+    )
+    def test_agrees_with_the_model_in_both_kinds_of_storage(self, *names):
+        on_disk = tfb.OnDisk(self.enter_context(tempfile.TemporaryDirectory()))
+        storage = {"observation": tfb.Compressed(), "action": on_disk, "reward": on_disk}
+        self._walk(_WithStorage(storage), names)
 
     @parameterized.named_parameters(_combinations(allowed=False))
     def test_is_refused_with_its_reason(self, *names):

@@ -51,6 +51,23 @@ class DataTest(modes.TestCase):
         for leaf, given, got in zip(spec, data, buffer.gather(ids).data, strict=True):
             self.assertEqual(_bits(got), _bits(given), leaf)
 
+    @parameterized.parameters("compressed", "on_disk")
+    def test_every_dtype_of_fixed_width_comes_back_from_any_storage(self, kind):
+        directory = self.enter_context(tempfile.TemporaryDirectory())
+        storage = {"x": tfb.Compressed() if kind == "compressed" else tfb.OnDisk(directory)}
+        rng, dtypes = np.random.default_rng(0), [*_REALS, tf.complex64, tf.complex128]
+        # Each field has a column of its own here, so the dtypes take turns at the shapes.
+        spec = [tf.TensorSpec(_SHAPES[i % 2 * 3], dtype) for i, dtype in enumerate(dtypes)]
+        spec += [tf.TensorSpec(shape) for shape in _SHAPES]
+        data = [_random_bits(leaf.dtype, (5, *leaf.shape), rng) for leaf in spec]
+        buffer = tfb.ReplayBuffer({"x": spec}, 5, storage=storage)
+        ids = buffer.extend({"x": data})
+        buffer.save(directory)
+        before = buffer.gather(ids).data["x"]
+        buffer.restore(directory)
+        for got in (before, buffer.gather(ids).data["x"]):
+            self.assertEqual([_bits(x.numpy()) for x in got], list(map(_bits, data)))
+
     def test_data_comes_back_in_the_specs_own_types(self):
         leaf = tf.TensorSpec([])
         spec = collections.OrderedDict(z=Pair(leaf, [leaf, (leaf,)]), a={}, m=())

@@ -70,6 +70,55 @@ class FrameStackTest(modes.TestCase):
         self.assertEqual(buffer.add(_stacks([0, 0, 1], 0)), -1)
         self.assertEqual((buffer.size(), buffer.stats()["invalid"]), (0, 1))
 
+    @modes.each(*modes.RAISING)
+    def test_stacks_that_are_newest_first_or_do_not_slide_are_refused(self, mode):
+        buffer = self._buffer(mode)
+        for second in ([2, 1, 1], [2, 3, 4]):
+            buffer.add(_stacks([1, 1, 1], 0))
+            with self.assertInvalid("observation does not slide.*reverse the stacks"):
+                buffer.add(_stacks(second, 1))
+            with self.assertInvalid("observation does not slide"):
+                buffer.extend(_stacks([[1, 1, 1], second], [0, 1]))
+        self.assertAllEqual(buffer.gather_all().data.observation, [[[1, 1, 1]] * 2])
+
+    def test_each_env_is_checked_against_its_own_last_stack(self):
+        buffer = tfb.ReplayBuffer(_SPEC, 200, num_envs=2, frame_stack=tfb.FrameStack(3))
+        counting = np.maximum(np.arange(40)[:, None] + [-1, 0, 1], 1)
+        buffer.extend(_stacks(counting, [0] + [1] * 39), env=0)
+        # What is masked is neither checked nor remembered.
+        stacks = _stacks([[5, 5, 5], [9, 8, 7], [5, 5, 6]], [0, 1, 1])
+        buffer.extend(stacks, env=1, mask=[True, False, True])
+        with self.assertInvalid("does not slide"):
+            buffer.add(_stacks([[39, 40, 41], [39, 40, 41]], [1, 1]))
+        ids = buffer.add(_stacks([[39, 40, 41], [5, 6, 7]], [1, 1]))
+        self.assertAllEqual(buffer.gather(ids).data.observation, [[39, 40, 41], [5, 6, 7]])
+
+    def test_a_staged_observer_refuses_them_too(self):
+        buffer = tfb.ReplayBuffer(_SPEC, 8, frame_stack=tfb.FrameStack(3))
+        observer = tfb.StagedObserver(buffer, 4)
+        with self.assertInvalid("observation does not slide"):
+            for stack, step_type in (([1, 1, 1], 0), ([2, 1, 1], 1), ([3, 2, 1], 1)):
+                observer(_stacks(stack, step_type))
+            observer.flush()
+
+    @parameterized.parameters(("eager", -1), ("eager", 0), ("xla", -1))
+    def test_frames_may_be_joined_along_their_channels(self, mode, axis):
+        frames = np.random.default_rng(0).integers(0, 256, (9, 3, 5, 3), np.uint8)
+        sources = np.maximum(
+            np.arange(9)[:, None] + [-2, -1, 0], np.repeat([0, 5], [5, 4])[:, None]
+        )
+        stacks = np.array([np.concatenate(frames[row], axis) for row in sources])
+        spec = steps.SPEC._replace(observation=tf.TensorSpec(stacks.shape[1:], tf.uint8))
+        stack = tfb.FrameStack(3, axis=axis, channels=3)
+        buffer = modes.Mode(mode).build(tfb.ReplayBuffer, spec, 1000, frame_stack=stack)
+        data = steps.make(range(9), [0, 1, 1, 1, 2, 0, 1, 1, 1])._replace(observation=stacks)
+        self.assertAllEqual(buffer.gather(buffer.extend(data)).data.observation, stacks)
+        self.assertLess(buffer.nbytes, 1000 * 2 * frames[0].nbytes)
+
+    def test_wrong_channels_are_refused(self):
+        with self.assertInvalid("needs 3 frames of 2 channels along axis -1.*Set depth, axis and"):
+            tfb.ReplayBuffer(_SPEC, 8, frame_stack=tfb.FrameStack(3, channels=2))
+
     def test_a_wrong_depth_is_refused(self):
         with self.assertInvalid(r"needs 4 frames along axis -1, but observation has shape \(3,\)"):
             tfb.ReplayBuffer(_SPEC, 8, frame_stack=tfb.FrameStack(4))

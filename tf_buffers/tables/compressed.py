@@ -11,10 +11,15 @@ import tensorflow as tf
 from tf_buffers.ops import control, masks
 from tf_buffers.runtime import access
 from tf_buffers.runtime.variables import Variables
+from tf_buffers.tables import snappy
 from tf_buffers.tables.columns import Column, ColumnSpec, Storage
 
-# The ops take one row each. A turn of a graph loop costs more than a row does.
-_ROWS_PER_TURN = 16
+# Rows are compressed one by one, and a turn of a graph loop costs more than a row does.
+_ENCODED_ROWS = 8
+
+# What is decoded at once is a protocol buffer, which must stay under 2 GiB even if nothing shrank.
+_DECODED_BYTES = 2**24
+_LARGEST_ROW_BYTES = 2**30
 
 
 @gin.configurable(module="tf_buffers")
@@ -26,6 +31,11 @@ class Compressed(Storage):
     """
 
     def _column(self, variables: Variables, spec: ColumnSpec) -> Column:
+        if (nbytes := spec.width * spec.dtype.size) > _LARGEST_ROW_BYTES:
+            raise ValueError(
+                f"{spec.name} takes {nbytes:,} bytes a step, but Compressed() takes at most "
+                f"{_LARGEST_ROW_BYTES:,}. Check its shape, or split it into several fields."
+            )
         return _CompressedColumn(variables, spec)
 
 
@@ -35,18 +45,20 @@ class _CompressedColumn(Column):
     decodes = True
 
     def __init__(self, variables: Variables, spec: ColumnSpec):
+        def blank() -> tf.Tensor:
+            return snappy.compress(tf.constant(spec.blank()[None], spec.dtype))[0]
+
         self._spec = spec
         self._strings = variables.create(f"{spec.key}.snappy", [spec.size + 2], tf.string, "")
+        self._blank = variables.create(f"{spec.key}.blank", [], tf.string, blank)
         self._nbytes = variables.create(f"{spec.key}.nbytes", [], tf.int64)
         variables.varying_bytes.append(self._nbytes)
 
     def gather(self, rows: tf.Tensor) -> tf.Tensor:
         distinct, places = tf.unique(tf.reshape(rows, [-1]))
         strings = access.gather(self._strings, distinct)
-        is_set = tf.not_equal(strings, "")
-        # The blank row comes first, and then the others.
-        places = tf.gather(masks.select(is_set, tf.cumsum(tf.cast(is_set, tf.int32)), 0), places)
-        values = self._decode(*masks.keep(is_set, strings))
+        strings = tf.where(tf.equal(strings, ""), self._blank, strings)
+        values = self._decode(strings, rows.shape.num_elements())
         gathered = tf.gather(values, tf.reshape(places, tf.shape(rows)))
         gathered.set_shape(rows.shape.concatenate([self._spec.width]))
         return gathered
@@ -54,11 +66,11 @@ class _CompressedColumn(Column):
     def scatter(self, rows: tf.Tensor, values: tf.Tensor) -> None:
         count = rows.shape.num_elements()
         rows = tf.reshape(rows, [-1])
-        values = tf.reshape(values, [tf.size(rows), self._spec.width])
-        if count is not None and count <= _ROWS_PER_TURN and not tf.executing_eagerly():
-            strings = tf.stack([_compress(row) for row in tf.unstack(values, count)] or [[]])
-            rows, strings = masks.keep(rows < self._spec.size, rows, tf.cast(strings, tf.string))
+        if count and count <= _ENCODED_ROWS and not tf.executing_eagerly():
+            strings = snappy.compress(tf.reshape(values, [count, self._spec.width]))
+            rows, strings = masks.keep(rows < self._spec.size, rows, strings)
         else:
+            values = tf.reshape(values, [tf.size(rows), self._spec.width])
             rows, values = masks.keep(rows < self._spec.size, rows, values)
             strings = self._encode(values)
         growth = tf.strings.length(strings) - tf.strings.length(access.gather(self._strings, rows))
@@ -67,52 +79,42 @@ class _CompressedColumn(Column):
         access.scatter(self._strings, rows, tf.zeros_like(strings))
         access.scatter(self._strings, rows, strings)
 
+    def _decode(self, strings: tf.Tensor, at_most: int | None) -> tf.Tensor:
+        width, dtype = self._spec.width, self._spec.dtype
+        chunk = max(_DECODED_BYTES // max(width * dtype.size, 1), 1)
+        if at_most is not None and at_most <= chunk:
+            return snappy.uncompress(strings, width, dtype)
+        return _in_chunks(
+            lambda first: snappy.uncompress(strings[first : first + chunk], width, dtype),
+            tf.size(strings),
+            chunk,
+            tf.zeros([0, width], dtype),
+        )
+
     @functools.cached_property
     def _encode(self) -> Any:
         def encode(values: tf.Tensor) -> tf.Tensor:
-            return _map_rows(_compress, values, tf.zeros([0], tf.string))
+            count = tf.shape(values)[0]
 
-        return _function(encode, tf.TensorSpec([None, self._spec.width], self._spec.dtype))
+            def encode_from(first: tf.Tensor) -> tf.Tensor:
+                rows = tf.minimum(first + tf.range(_ENCODED_ROWS), count - 1)
+                return snappy.compress(tf.gather(values, rows))
 
-    @functools.cached_property
-    def _decode(self) -> Any:
-        spec = self._spec
+            return _in_chunks(encode_from, count, _ENCODED_ROWS, tf.zeros([0], tf.string))[:count]
 
-        def uncompress(string: tf.Tensor) -> tf.Tensor:
-            return tf.raw_ops.UncompressElement(
-                compressed=tf.io.parse_tensor(string, tf.variant),
-                output_types=[spec.dtype],
-                output_shapes=[[spec.width]],
-            )[0]
-
-        def decode(strings: tf.Tensor) -> tf.Tensor:
-            return _map_rows(uncompress, strings, tf.constant(spec.blank()[None], spec.dtype))
-
-        return _function(decode, tf.TensorSpec([None], tf.string))
+        with tf.init_scope():
+            return control.trace(encode, tf.TensorSpec([None, self._spec.width], self._spec.dtype))
 
 
-def _function(function: Callable[[tf.Tensor], tf.Tensor], spec: tf.TensorSpec) -> Any:
-    with tf.init_scope():
-        return control.trace(function, spec)
-
-
-def _compress(row: tf.Tensor) -> tf.Tensor:
-    return tf.io.serialize_tensor(tf.raw_ops.CompressElement(components=[row]))
-
-
-def _map_rows(
-    function: Callable[[tf.Tensor], tf.Tensor], rows: tf.Tensor, first: tf.Tensor
+def _in_chunks(
+    function: Callable[[tf.Tensor], tf.Tensor], count: tf.Tensor, chunk: int, empty: tf.Tensor
 ) -> tf.Tensor:
-    """Returns the rows of `first`, and then `function` of each of `rows`."""
-    count = tf.shape(rows)[0]
-    turns = (count + _ROWS_PER_TURN - 1) // _ROWS_PER_TURN
+    """Returns `function(first)` for every `chunk`-th `first` below `count`, end to end."""
+    turns = -(-count // chunk)
 
     def turn(number: tf.Tensor, results: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:
-        indices = tf.minimum(number * _ROWS_PER_TURN + tf.range(_ROWS_PER_TURN), count - 1)
-        mapped = [function(row) for row in tf.unstack(tf.gather(rows, indices), _ROWS_PER_TURN)]
-        return number + 1, results.write(number + 1, tf.stack(mapped))
+        return number + 1, results.write(number + 1, function(number * chunk))
 
-    shape = tf.TensorShape([None]).concatenate(first.shape[1:])
-    results = tf.TensorArray(first.dtype, turns + 1, infer_shape=False, element_shape=shape)
-    _, results = tf.while_loop(lambda n, _: n < turns, turn, (0, results.write(0, first)))
-    return results.concat()[: tf.shape(first)[0] + count]
+    shape = tf.TensorShape([None]).concatenate(empty.shape[1:])
+    results = tf.TensorArray(empty.dtype, turns + 1, infer_shape=False, element_shape=shape)
+    return tf.while_loop(lambda n, _: n < turns, turn, (0, results.write(0, empty)))[1].concat()

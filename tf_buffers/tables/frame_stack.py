@@ -11,13 +11,17 @@ from tf_buffers import validate
 from tf_buffers.elements import FIRST, LAST
 from tf_buffers.inputs.fields import Field, Fields
 from tf_buffers.ops import checks, control, frames, masks, scans, shapes
-from tf_buffers.runtime.variables import Variables
+from tf_buffers.runtime.variables import Variables, is_host
 from tf_buffers.tables.columns import Storage
 from tf_buffers.tables.index import Positions, StepIndex
 from tf_buffers.tables.steps import Steps
 
 CHECKED_STEPS = 32
 """How many of each env's first steps must be seen to slide. Checking all would double an add."""
+
+# XLA interleaves frames several times as fast, but each new shape takes a moment to compile.
+_SMALLEST_COMPILED = 2**18
+_MOST_COMPILED = 8
 
 
 @gin.configurable(module="tf_buffers")
@@ -96,6 +100,8 @@ class StackedSteps(Steps):
         self.lookback = stack.depth - 1
         self._index = index
         self._stack = stack
+        may_compile = bool(storage) and is_host(variables.device) and tf.test.is_built_with_xla()
+        self._compilations_left = _MOST_COMPILED if may_compile else 0
 
     def encode(
         self, leaves: list[tf.Tensor], outer_rank: int, mask: masks.Mask
@@ -183,9 +189,17 @@ class StackedSteps(Steps):
             outer_rank = at.step.shape.rank
             for index in stacked:
                 axis = outer_rank + self._stacked[index][1]
-                moved = frames.move_axis(stacks[index], outer_rank, axis)
+                moved = self._move_frames(stacks[index], outer_rank, axis)
                 leaves[index] = shapes.reshape_inner(moved, outer_rank, self.fields[index].shape)
         return leaves
+
+    def _move_frames(self, stacks: tf.Tensor, source: int, target: int) -> tf.Tensor:
+        """Is `frames.move_axis`, compiled by itself if a storage keeps the call from compiling."""
+        size = stacks.shape.num_elements() or 0
+        if source == target or size < _SMALLEST_COMPILED or not self._compilations_left:
+            return frames.move_axis(stacks, source, target)
+        self._compilations_left -= 1
+        return control.trace(lambda: frames.move_axis(stacks, source, target), jit_compile=True)()
 
     def _sources(self, at: Positions) -> tuple[Positions, masks.Mask]:
         """Returns the `[..., depth]` steps with the frames of stacks, and which exist."""

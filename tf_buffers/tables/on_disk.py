@@ -5,6 +5,9 @@ import mmap
 import os
 import shutil
 import tempfile
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import gin
 import numpy as np
@@ -35,6 +38,11 @@ class OnDisk(Storage):
         validate.local_path(self.directory)
 
     def _column(self, variables: Variables, spec: ColumnSpec) -> Column:
+        if tf.DeviceSpec.from_string(variables.device).job not in (None, "localhost"):
+            raise ValueError(
+                f"{spec.name} is OnDisk, which works only in this process, but the buffer's "
+                f"device is {variables.device}. Use a local device, or Compressed()."
+            )
         variables.why_no_checkpoint = (
             f"A checkpoint cannot hold {spec.name}, which is OnDisk. Leave the buffer out of it, "
             "and call the buffer's save() and restore()."
@@ -66,24 +74,29 @@ class _FileColumn(Column):
             ) from None
 
     def gather(self, rows: tf.Tensor) -> tf.Tensor:
-        values = tf.numpy_function(self._gather, [rows], self._spec.dtype)
+        values = self._call(_FileColumn._gather, [rows], self._spec.dtype)
         values.set_shape(rows.shape.concatenate([self._spec.width]))
         return values
 
     def scatter(self, rows: tf.Tensor, values: tf.Tensor) -> None:
-        is_written = tf.numpy_function(self._scatter, [rows, values], tf.bool)
-        if tf.executing_eagerly():  # A restore, which would pile up all that follows.
-            checks.require(is_written, self._refusal())
+        is_written = self._call(_FileColumn._scatter, [rows, values], tf.bool)
+        if tf.executing_eagerly() and not is_written:  # A restore would pile up all that follows.
+            raise OSError(f"{self._refusal()} Make room there, and restore again.")
 
     def check_writable(self) -> list[tf.Operation]:
-        is_written = tf.reshape(tf.numpy_function(self._catch_up, [], tf.bool), [])
-        return checks.require(is_written, self._refusal())
+        is_written = tf.reshape(self._call(_FileColumn._catch_up, [], tf.bool), [])
+        advice = "Nothing that was stored is lost. Make room there, and try again."
+        return checks.require(is_written, f"{self._refusal()} {advice}")
 
     def _refusal(self) -> str:
-        return (
-            f"The disk of {self._directory} is full, or refuses writes of {self._spec.name}. "
-            "Nothing that was stored is lost. Make room there, and try again."
-        )
+        return f"The disk of {self._directory} is full, or refuses writes of {self._spec.name}."
+
+    def _call(self, method: Callable[..., Any], inputs: list[tf.Tensor], dtype: tf.DType) -> Any:
+        # The outermost graph keeps the function. Outside a v1 graph that one lasts as long as
+        # the process, and so would the file.
+        is_eager = tf.compat.v1.executing_eagerly_outside_functions()
+        column = weakref.proxy(self) if is_eager else self
+        return tf.numpy_function(lambda *arrays: method(column, *arrays), inputs, dtype)
 
     def _open(self, nbytes: int) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
