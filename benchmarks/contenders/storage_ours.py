@@ -1,0 +1,42 @@
+"""Draws of Atari steps from `Compressed` and `OnDisk`, called from Python."""
+
+import tempfile
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import tf_buffers as tfb
+from benchmarks import atari_games as games
+from benchmarks import workload as w
+from benchmarks.workload import Case
+
+PACKAGES = ["tensorflow"]
+
+
+def make_buffer(block: games.Steps, capacity: int, kept: Any, **parts: Any) -> tfb.ReplayBuffer:
+    """Returns a buffer for steps like those of `block`, whose observations are `kept` so."""
+    spec = {name: tf.TensorSpec(field.shape[1:], field.dtype) for name, field in block.items()}
+    return tfb.ReplayBuffer(spec, capacity, storage=kept and {"observation": kept}, **parts)
+
+
+def _draws(buffer: tfb.ReplayBuffer, batch: int, count: int) -> Case:
+    for _ in range(100):  # A size that keeps coming gets a trace of its own.
+        buffer.sample(batch)
+    return w.calls(lambda: buffer.sample(batch), count)
+
+
+def transitions(batch: int, axis: int, compressed: bool = True) -> Case:
+    steps = games.whole_steps()
+    steps["observation"] = np.moveaxis(steps["observation"], -1, axis % 3 + 1)
+    parts = {"reader": tfb.NStepReader(1, w.GAMMA), "frame_stack": tfb.FrameStack(4, axis=axis)}
+    buffer = make_buffer(steps, games.DRAWN_FROM, tfb.Compressed() if compressed else None, **parts)
+    buffer.extend(steps)
+    return _draws(buffer, batch, 40)
+
+
+def on_disk(batch: int) -> Case:
+    steps = games.whole_steps()
+    buffer = make_buffer(steps, games.DRAWN_FROM, tfb.OnDisk(tempfile.gettempdir()))
+    buffer.extend(steps)
+    return _draws(buffer, batch, 1024 // batch)

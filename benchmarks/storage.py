@@ -1,0 +1,112 @@
+"""Measures `Compressed` and `OnDisk` on real Atari frames, and fills in docs/storage.md.
+
+python -m benchmarks.storage [draws] [memory] [disk]
+
+The disk section needs more free space under TMPDIR than the machine has memory.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+from benchmarks import atari_games, report
+from benchmarks.worker import Worker
+
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+
+_ROUNDS = 7
+_PYTHONS = {
+    "ours": sys.executable,
+    "reverb": str(ROOT / ".venv-oldest/bin/python"),
+    "torchrl": str(ROOT / ".venv-peers/bin/python"),
+}
+_ENVIRONMENT = {
+    **{name: value for name, value in os.environ.items() if name != "TF_USE_LEGACY_KERAS"},
+    "PYTHONPATH": str(ROOT),
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+}
+
+
+def draws() -> dict[str, str]:
+    """Times the contenders in turns, and keeps each one's fastest run."""
+    with contextlib.ExitStack() as stack:
+        workers = {}
+        for name, python in _PYTHONS.items():
+            worker = Worker(python, f"storage_{name}", _ENVIRONMENT)
+            workers[name] = stack.enter_context(contextlib.closing(worker))
+
+        def best(case: str, batch: int, *entries: tuple[str, dict]) -> list[float]:
+            rounds = [
+                [workers[name].time(case, batch=batch, **options) for name, options in entries]
+                for _ in range(_ROUNDS)
+            ]
+            return list(map(min, zip(*rounds, strict=True)))
+
+        ours = [("ours", {"axis": 0}), ("ours", {"axis": -1})]
+        ours.append(("ours", {"axis": 0, "compressed": False}))
+        first, last, plain, *peers = best("transitions", 32, *ours, ("reverb", {}), ("torchrl", {}))
+        peers = dict(zip(("Reverb", "TorchRL, `CompressedListStorage`"), peers, strict=True))
+        operation = "`Compressed`, 32 transitions, frames"
+        results = [
+            (f"{operation} first", {"ours": first, **peers, "Our default storage": plain}),
+            (f"{operation} last", {"ours": last, **peers}),
+        ]
+        for batch in (32, 256):
+            times = best("on_disk", batch, ("ours", {}), ("torchrl", {}))
+            times = dict(zip(("ours", "TorchRL, `LazyMemmapStorage`"), times, strict=True))
+            results.append((f"`OnDisk`, {batch} steps, warm", times))
+    versions = {name: v for worker in workers.values() for name, v in worker.versions.items()}
+    return {"setup": report.setup(versions), "draws": report.comparisons(results)}
+
+
+def memory() -> dict[str, str]:
+    lines = [
+        "| Frames | Steps | Raw, GB | `nbytes`, GB | Peak resident, GB | 32 transitions, ms |",
+        "| --- | --- | --- | --- | --- | --- |",
+    ]
+    for game in ("pong", "seaquest", "noise"):
+        got = _footprint(game)
+        sizes = [f"{n / 1e9:.2f}" for n in (got["steps"] * 84 * 84, got["nbytes"], got["peak"])]
+        cells = [game.title(), f"{got['steps']:,}", *sizes, f"{got['draw'] * 1e3:.1f}"]
+        lines.append(f"| {' | '.join(cells)} |")
+    return {"memory": "\n".join(lines)}
+
+
+def disk() -> dict[str, str]:
+    got = _footprint("disk")
+    large = f"{got['large_bytes'] / 1e9:.0f} GB, on a machine with {got['memory'] / 1e9:.0f} GB"
+    rows = {
+        f"`OnDisk`, {got['bytes'] / 1e9:.1f} GB of whole stacks": "",
+        "---": "---",
+        "Filling it": f"{got['fill']:.1f} s",
+        "Growth of private memory, to fill, scan and draw": f"{got['private'] / 1e6:.0f} MB",
+        "32 steps, cached": f"{got['warm'] * 1e3:.2f} ms",
+        "32 steps, cold": f"{got['cold'] * 1e3:.1f} ms",
+        f"Building one of {large}": f"{got['large_build']:.2f} s",
+    }
+    return {"disk": "\n".join(f"| {name} | {value} |" for name, value in rows.items())}
+
+
+def _footprint(what: str) -> dict[str, float]:
+    command = [sys.executable, "-m", "benchmarks.storage_footprint", what]
+    return json.loads(subprocess.check_output(command, env=_ENVIRONMENT).splitlines()[-1])
+
+
+def main() -> None:
+    sections = {"draws": draws, "memory": memory, "disk": disk}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=list(sections))
+    for game in ("pong", "seaquest"):
+        atari_games.load(game)  # The peers' environments cannot play.
+    for name in parser.parse_args().sections:
+        tables = sections[name]()
+        print(*tables.values(), sep="\n\n", flush=True)
+        report.fill(ROOT / "docs" / "storage.md", **tables)
+
+
+if __name__ == "__main__":
+    main()
