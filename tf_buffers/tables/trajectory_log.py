@@ -115,7 +115,7 @@ class TrajectoryLog(Index):
 
     def locate(self, ids: tf.Tensor) -> Positions:
         at = self.occupants(self._places_below(ids))
-        is_found = (at.step < self._end) & tf.equal(self.ids(at), ids)
+        is_found = (at.step < self._end.value()) & tf.equal(self.ids(at), ids)
         return at._replace(step=masks.select(is_found, at.step, -1))
 
     def whole(self, places: tf.Tensor) -> Runs:
