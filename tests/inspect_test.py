@@ -62,6 +62,71 @@ class InspectTest(modes.TestCase):
             self._inspect(entry.fill(buffer)), r"[78] of 8 steps.*observation float32 \[2\]"
         )
 
+    def test_a_limiter_s_counts(self):
+        limiter = tfb.RateLimiter(2, samples_per_insert=2.5, tolerance=100)
+        buffer = tfb.ReplayBuffer(steps.SPEC, 20, limiter=limiter)
+        buffer.extend(steps.make(range(2)))
+        buffer.extend(steps.make(range(3)))
+        buffer.sample(4)
+        self.assertIn("owed under the limiter: 3.5 Counts: samples=4", self._inspect(buffer))
+
+    def test_a_queue_s_place_in_each_env(self):
+        buffer = tfb.ReplayBuffer(steps.SPEC, 20, num_envs=2, sampler=tfb.QueueSampler())
+        self.assertIn("Unread steps in the queue: 0", self._inspect(buffer))
+        buffer.extend(steps.make(np.ones([2, 4])))
+        buffer.sample(3)
+        text = self._inspect(buffer)
+        self.assertIn("Unread steps in the queue: 5 The queue's next env: 1", text)
+        self.assertNotIn("limiter", text)
+
+    @parameterized.named_parameters(
+        ("queue", tfb.QueueSampler(), "Unread trajectories in the queue: 3 "),
+        ("epoch", tfb.EpochSampler(), "Items left in the epoch: 3 "),
+        ("priorities", tfb.PrioritizedSampler(), r"priority 4 3 1 \S+ 1 \S+ 9$"),
+    )
+    def test_the_sampler_of_trajectories(self, sampler, expected):
+        buffer = tfb.TrajectoryReplayBuffer(
+            steps.SPEC, 20, max_length=3, num_envs=2, sampler=sampler
+        )
+        for _ in range(4):
+            buffer.append_trajectory(steps.episode([1, 2, 3]))
+        ids = buffer.sample_trajectories(1).info.ids
+        if isinstance(sampler, tfb.PrioritizedSampler):
+            buffer.update_priorities(ids, [9.0])
+        text = self._inspect(buffer)
+        self.assertIn("Trajectories: 4 ", text)
+        self.assertRegex(text, expected)
+
+    def test_unfinished_and_dropped_episodes(self):
+        buffer = tfb.TrajectoryReplayBuffer(steps.SPEC, 20, max_length=3, num_envs=2)
+        for step_types in ([0, 0], [1, 2], [1, 0], [1, 1]):
+            buffer.add(steps.make([1, 1], step_types))
+        self.assertIn(
+            "Trajectories: 1 Steps of unfinished episodes: 2 Unfinished episodes that outgrew "
+            "max_length: 1 Counts: dropped_episodes=1",
+            self._inspect(buffer),
+        )
+
+    def test_frames_of_several_channels_however_they_are_kept(self):
+        spec = steps.SPEC._replace(observation=tf.TensorSpec([2, 6], tf.uint8))
+        buffer = tfb.ReplayBuffer(
+            spec,
+            8,
+            frame_stack=tfb.FrameStack(2, channels=3),
+            storage={"observation": tfb.Compressed()},
+        )
+        buffer.extend(steps.episode([0, 1])._replace(observation=np.ones([2, 2, 6], np.uint8)))
+        text = self._inspect(buffer)
+        self.assertIn("one frame stored of 2, with 3 channels", text)
+        self.assertIn("observation uint8 [2, 3] 12 B", text)
+
+    def test_the_saves_of_the_first_release(self):
+        for path in pathlib.Path(__file__).parent.glob("data/v1/*/manifest.json"):
+            self.directory = path.parent
+            self.assertRegex(self._inspect(None), r"Fill: [1-9]")
+        self.directory = self.directory.with_name("ShardedReplayBuffer")
+        self.assertRegex(self._inspect(None), r"sampler=\w+, 2 shards")
+
     def test_no_save_is_one_line(self):
         self.assertIn("there is no saved buffer in", self._inspect(None, status=1))
 

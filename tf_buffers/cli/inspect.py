@@ -3,6 +3,7 @@
 import math
 import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,15 +27,9 @@ def run(directory: pathlib.Path, plot: pathlib.Path | None) -> None:
 
 
 def _report(found: Survey) -> str:
-    description = found.description
-    settings = [f"{name}={description[name]}" for name in _SETTINGS if name in description]
-    if stack := description.get("frame_stack"):
-        settings.append(f"one frame stored of {stack['depth']}")
-    if "shards" in description:
-        settings.append(f"{len(description['shards'])} shards")
     size, capacity, step_bytes = found.size, found.capacity, sum(map(_nbytes, found.fields))
     sections = [
-        f"{description.get('kind')}({', '.join(settings)})\n"
+        f"{found.description.get('kind')}({', '.join(_settings(found.description))})\n"
         f"Fill:   {size:,} of {capacity:,} steps ({size / capacity:.1%})\n"
         f"Memory: {_bytes(step_bytes * size)} of steps, {_bytes(step_bytes * capacity)} when full",
         _table(
@@ -45,11 +40,36 @@ def _report(found: Survey) -> str:
             ),
         ),
     ]
+    if state := _state(found):
+        sections.append("\n".join(state))
     if spreads := [_spread(name, spread) for name, spread in found.spreads.items() if spread.count]:
         sections.append(
             _table(["", "count", "mean", "min", "5%", "median", "95%", "max"], *spreads)
         )
     return "\n\n".join(sections)
+
+
+def _settings(description: dict[str, Any]) -> list[str]:
+    shards = description.get("shards")
+    # Shards differ only in how many envs they have.
+    parts = {**shards[0], "num_envs": sum(s["num_envs"] for s in shards)} if shards else description
+    settings = [f"{name}={parts[name]}" for name in _SETTINGS if name in parts]
+    if stack := parts.get("frame_stack"):
+        channels = f", with {stack['channels']} channels" if "channels" in stack else ""
+        settings.append(f"one frame stored of {stack['depth']}{channels}")
+    return [*settings, f"{len(shards)} shards"] if shards else settings
+
+
+def _state(found: Survey) -> list[str]:
+    lines = [f"{name}: {count:,}" for name, count in found.progress.items()]
+    if found.owed:
+        whose = "each shard's" if len(found.owed) > 1 else "the"
+        lines.append(
+            f"Samples owed under {whose} limiter: {', '.join(f'{n:.10g}' for n in found.owed)}"
+        )
+    if counts := [f"{name}={count}" for name, count in found.counters.items() if count]:
+        lines.append(f"Counts: {', '.join(counts)}")
+    return lines
 
 
 def _spread(name: str, spread: Spread) -> list[str]:

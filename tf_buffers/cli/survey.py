@@ -1,5 +1,6 @@
 """Statistics of a saved buffer, gathered chunk by chunk in bounded memory."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ import numpy as np
 
 from tf_buffers.elements import FIRST, LAST
 from tf_buffers.inputs.fields import Field
+from tf_buffers.runtime import counters
 from tf_buffers.saving import archive
 from tf_buffers.saving.archive import Saved
 from tf_buffers.saving.saved_fields import SavedFields
@@ -41,13 +43,22 @@ class Spread:
 
 @dataclasses.dataclass
 class Survey:
-    """What `tf-buffers inspect` shows."""
+    """What `tf-buffers inspect` shows.
+
+    Attributes:
+        counters: those of `stats()` that the save has, summed over shards.
+        progress: how far episodes, an epoch or a queue have got, by what each number counts.
+        owed: the limiter's count, for each shard.
+    """
 
     description: dict[str, Any]
     fields: list[Field] = dataclasses.field(default_factory=list)
     size: int = 0
     capacity: int = 0
     spreads: dict[str, Spread] = dataclasses.field(default_factory=dict)
+    counters: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    progress: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    owed: list[float] = dataclasses.field(default_factory=list)
 
     def note(self, name: str, values: np.ndarray) -> None:
         if len(values):
@@ -82,11 +93,38 @@ def _survey_one(saved: Saved, result: Survey) -> None:
     for name, array in (("priority", "priorities"), ("rank", "ranks" if is_ranked else "")):
         for part in archive.parts(saved.shape(array)[0]) if array in saved else ():
             result.note(name, saved.rows(array, part))
+    for name in ("samples", *counters.NAMES):
+        if f"counter/{name}" in saved:
+            result.counters[name] += int(saved.read(f"counter/{name}", np.int64, []))
+    _survey_sampler(saved, result)
+
+
+def _survey_sampler(saved: Saved, result: Survey) -> None:
+    """Notes what an epoch or a queue has yet to give out, and what a limiter owes."""
+    unit, ids = ("trajectories", "first_ids") if "lengths" in saved else ("steps", "ids")
+    if saved.description.get("sampler") == "epoch":
+        left = saved.shape("epoch")[0] if "epoch" in saved else 0
+        result.progress["Items left in the epoch"] += left
+    if "queue/unread" in saved:
+        # For each env, the id from which on nothing has been read.
+        places = saved.read("queue/unread", np.int64, [None])
+        for part in archive.parts(saved.shape(ids)[0]):
+            held = saved.rows(ids, part)
+            unread = int(np.sum(held >= places[held % len(places)]))
+            result.progress[f"Unread {unit} in the queue"] += unread
+        if len(places) > 1:
+            result.progress["The queue's next env"] = int(saved.read("queue/turn", np.int64, []))
+    elif "owed" in saved:
+        result.owed.append(float(saved.read("owed", np.float64, [])))
 
 
 def _survey_trajectories(saved: Saved, steps: "_Steps", result: Survey) -> int:
     """Notes every finished trajectory, and returns their steps."""
-    first = 0
+    first, open_lengths = 0, saved.read("open_lengths")
+    result.progress["Trajectories"] += saved.shape("lengths")[0]
+    result.progress["Steps of unfinished episodes"] += int(np.maximum(open_lengths, 0).sum())
+    if too_long := int(np.sum(open_lengths < 0)):
+        result.progress["Unfinished episodes that outgrew max_length"] += too_long
     for part in archive.parts(saved.shape("lengths")[0]):
         lengths = saved.rows("lengths", part)
         ends, returns = first + np.cumsum(lengths), np.zeros(len(lengths))
