@@ -81,6 +81,16 @@ def use_atari_frames(test):
     test.assertLess(buffer.nbytes, 100 * stacks[0].nbytes / 3)
 
 
+def use_atari_compressed(test):
+    spec = steps.SPEC._replace(observation=tf.TensorSpec([84, 84, 4], tf.uint8))
+    buffer = tfb.ReplayBuffer(spec)
+    stacks = np.broadcast_to(np.uint8([[1, 1, 1, 1], [1, 1, 1, 2]])[:, None, None], (2, 84, 84, 4))
+    buffer.extend(steps.episode([0, 1])._replace(observation=stacks))
+    test.assertAllEqual(buffer.sample(1).data.next_observation, stacks[1:])
+    test.assertEqual(buffer.capacity, 10**6)
+    test.assertLess(buffer.nbytes, 10**8)
+
+
 def use_best_episodes(test):
     buffer = tfb.TrajectoryReplayBuffer(steps.SPEC, num_trajectories=2)
     for reward in (3, 9, 5):
@@ -90,6 +100,7 @@ def use_best_episodes(test):
 
 # train_test.py also trains on the CartPole and Pendulum files.
 USES = {
+    "atari_compressed.gin": use_atari_compressed,
     "atari_frames.gin": use_atari_frames,
     "best_episodes.gin": use_best_episodes,
     "circular.gin": use_circular,
