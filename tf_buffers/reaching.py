@@ -16,6 +16,8 @@ from tf_buffers.tables.steps import Steps
 Distance: TypeAlias = int | tf.Tensor
 """How many steps to look to one side."""
 
+_FARTHEST = 2**61  # Beyond any step, yet a step plus this does not overflow.
+
 
 class Reaching(abc.ABC):
     """The part of an `Engine` that knows steps, and no items.
@@ -116,6 +118,7 @@ class Reaching(abc.ABC):
         elif episodes != "cross":
             distances = [_farthest(offsets, sign) for sign in (-1, 1)]
         at, held, first, end = self._around(ids, distances)
+        offsets = _bounded(offsets)
         asked = at.spread(offsets) if offsets.shape.rank else at.shifted(offsets)
         first, last, is_held = (shapes.align(x, asked.step) for x in (first, end - 1, held))
         nearest = asked._replace(step=tf.maximum(tf.minimum(asked.step, last), first))
@@ -124,8 +127,12 @@ class Reaching(abc.ABC):
 
 def _farthest(offsets: tf.Tensor, sign: int) -> Distance:
     if (known := tf.get_static_value(offsets)) is not None:
-        return int((sign * known).max(initial=0))
-    return tf.maximum(tf.reduce_max(sign * offsets), 0)
+        return int((sign * known.clip(-_FARTHEST, _FARTHEST)).max(initial=0))
+    return tf.maximum(tf.reduce_max(sign * _bounded(offsets)), 0)
+
+
+def _bounded(offsets: tf.Tensor) -> tf.Tensor:
+    return tf.maximum(tf.minimum(offsets, _FARTHEST), -_FARTHEST)
 
 
 def _last_of_repeats(rows: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:

@@ -9,6 +9,16 @@ from tf_buffers.inputs import nests
 from tf_buffers.inputs.fields import Fields, as_path
 
 
+class _Path(tuple):
+    """A tuple that sorts after any name, since TensorFlow sorts the keys of every dict."""
+
+    def __lt__(self, other: Any) -> bool:
+        return isinstance(other, tuple) and super().__lt__(other)
+
+    def __gt__(self, other: Any) -> bool:
+        return not isinstance(other, tuple) or super().__gt__(other)
+
+
 class Selection:
     """The fields below some names or tuple paths, or with None for `keys` all.
 
@@ -28,7 +38,7 @@ class Selection:
                 f"{argument} must be a list of names or tuple paths, but got {keys!r}. Write "
                 f"[{keys!r}]."
             )
-        self._keys = [tuple(key) if isinstance(key, list) else key for key in keys]
+        self._keys = [_Path(key) if isinstance(key, list | tuple) else key for key in keys]
         for key in self._keys:
             if not fields.has(key):
                 fields.need(key, argument, "A path is a tuple of keys, inside the list.")

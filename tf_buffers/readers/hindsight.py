@@ -141,6 +141,8 @@ class HindsightReader(Reader):
             return tf.stop_gradient(value)
 
         outcome = self.reward_fn(achieved, goal)
+        if outcome is None:
+            raise TypeError("reward_fn returned None, but must return the reward.")
         if not isinstance(outcome, tuple | list):
             return checked("reward", outcome), None
         if len(outcome) != 2:

@@ -122,7 +122,8 @@ class EpisodeStarts(NumberedStarts):
         origins, stride = self._origins.value(), self._rule.stride
         undecided = tf.maximum(end - self._lag, origins)
         undecided += (origins - undecided) % stride
-        return tf.where(numbers < self._counts, self.step(self._ring.envs(), numbers), undecided)
+        is_given = numbers < self._counts.value()
+        return tf.where(is_given, self.step(self._ring.envs(), numbers), undecided)
 
     def step(self, envs: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         return access.gather(self._queue, self._ring.rows(Positions(envs, numbers)))
