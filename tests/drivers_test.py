@@ -154,7 +154,9 @@ class DriversTest(modes.TestCase):
         data, info = buffer.sample(20)
         pairs = tf.stack([data.observation, data.next_observation], 1)[info.mask].numpy().tolist()
         starts = [first + step for first in (0, 100, 200) for step in (1, 2, 5, 6)]
-        self.assertCountEqual(pairs, [[start, start + 1] for start in starts])
+        # Env 1 was reset between its terminal step and its boundary. That step needs no successor.
+        self.assertCountEqual(pairs, [[103, 103], *([start, start + 1] for start in starts)])
+        self.assertAllEqual(data.discount[data.observation == 103], [0])
 
     @modes.each()
     def test_env_axis_is_optional_for_one_env(self, mode):

@@ -1,5 +1,7 @@
 """N-step transitions, windows at episode ends, and the pure ops."""
 
+import tempfile
+
 from support import modes, steps
 
 import numpy as np
@@ -56,6 +58,69 @@ class NStepReaderTest(modes.TestCase):
             buffer.add(steps.make(0, step_type))
             drawable.append(buffer.stats()["drawable"])
         self.assertEqual(drawable, [0, 0, 0, 1, 2, 5, 5, 5, 6])
+
+    @modes.each()
+    def test_a_terminal_step_needs_no_boundary(self, mode):
+        buffer = self._buffer(mode, tfb.NStepReader(3, 1.0))
+        ids = buffer.extend(steps.make([1, 2, 3, 4], [0, 1, 1, 0], [0, 0, 1, 0], [1, 1, 0, 1]))
+        data, info = buffer.gather(ids)
+        self.assertAllEqual(info.mask, [True, True, True, False])
+        self.assertAllEqual(data.reward, [1, 1, 1, 0])
+        self.assertAllEqual(data.discount, [0, 0, 0, 0])
+        self.assertAllEqual(data.num_steps, [3, 2, 1, 0])
+        self.assertAllEqual(data.next_observation, [3, 3, 3, 0])
+
+    def test_a_terminal_step_counts_only_once_its_episode_has_ended(self):
+        buffer = tfb.ReplayBuffer(steps.SPEC, 16, reader=tfb.NStepReader(3, 1.0))
+        ids = buffer.extend(steps.make([1, 2], [0, 1], [0, 1], [1, 0]))
+        self.assertFalse(buffer.can_sample())
+        buffer.close()
+        self.assertAllEqual(buffer.gather(ids).data.reward, [1, 1])
+
+    def test_a_save_gains_terminal_steps_and_its_windows_stay(self):
+        windows = tfb.ReplayBuffer(steps.SPEC, 16, reader=tfb.WindowReader(2))
+        ids = windows.extend(steps.make([1, 2, 3, 4], [0, 1, 1, 0], [0, 0, 1, 0], [1, 1, 0, 1]))
+        self.assertAllEqual(windows.gather(ids).info.mask[:, 0], [True, True, False, False])
+        directory = self.enter_context(tempfile.TemporaryDirectory())
+        windows.save(directory)
+        parts = {"reader": tfb.NStepReader(3, 1.0), "sampler": tfb.PrioritizedSampler()}
+        buffer = tfb.ReplayBuffer(steps.SPEC, 16, **parts)
+        buffer.restore(directory)
+        data, info = buffer.gather(ids)
+        self.assertAllEqual(data.reward, [1, 1, 1, 0])
+        self.assertAllClose(info.probabilities, [1 / 3, 1 / 3, 1 / 3, 0])
+
+    @modes.each("eager", "xla")
+    def test_each_agent_is_folded_with_its_own_discount(self, mode):
+        pairs = tf.TensorSpec([2])
+        spec = steps.SPEC._replace(reward=pairs, discount=pairs)
+        buffer = mode.build(tfb.ReplayBuffer, spec, 16, reader=tfb.NStepReader(3, 0.5))
+        # Two episodes with no boundary. Only the second ends for both agents.
+        stream = steps.make(range(6), [0, 1, 1, 0, 1, 0])._replace(
+            reward=np.float32([[1, 10], [2, 20], [4, 40], [1, 10], [2, 20], [0, 0]]),
+            discount=np.float32([[0, 1], [1, 1], [0, 1], [1, 1], [0, 0], [1, 1]]),
+        )
+        data, info = buffer.gather(buffer.extend(stream))
+        self.assertAllEqual(info.mask, [True, True, False, True, True, False])
+        self.assertAllEqual(data.reward[info.mask], [[1, 20], [2, 20], [2, 20], [2, 20]])
+        self.assertAllEqual(data.discount[info.mask], [[0, 0.25], [0.5, 0.5], [0, 0], [0, 0]])
+
+    def test_agents_may_be_named(self):
+        named = {"cat": tf.TensorSpec([]), "mouse": tf.TensorSpec([])}
+        spec = steps.SPEC._replace(reward=named, discount=named)
+        buffer = tfb.ReplayBuffer(spec, 8, reader=tfb.NStepReader(2, 0.5))
+        stream = steps.episode(range(3))._replace(
+            reward={"cat": [1, 2, 0], "mouse": [4, 8, 0]},
+            discount={"cat": [1, 1, 1], "mouse": [0, 1, 1]},
+        )
+        data = buffer.gather(buffer.extend(stream)[:1]).data
+        self.assertAllClose(data.reward, {"cat": [2], "mouse": [4]})
+        self.assertAllClose(data.discount, {"cat": [0.25], "mouse": [0]})
+
+    def test_a_discount_that_fits_no_reward_is_refused(self):
+        spec = steps.SPEC._replace(reward=tf.TensorSpec([2]), discount=tf.TensorSpec([3]))
+        with self.assertRaisesRegex(ValueError, r"reward has shape \(2,\).*discount \(3,\)"):
+            tfb.ReplayBuffer(spec, 8, reader=tfb.NStepReader(2, 0.5))
 
     def test_a_dict_with_nested_and_vector_rewards(self):
         data = {

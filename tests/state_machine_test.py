@@ -5,6 +5,7 @@ import math
 from support import harness, modes
 
 import hypothesis
+import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 from hypothesis import stateful
@@ -63,6 +64,25 @@ def _machine(pair):
             updates = data.draw(st.lists(st.tuples(ids, _PRIORITIES), max_size=6))
             pair.update([id_ for id_, _ in updates], [priority for _, priority in updates])
 
+        def _places(self, data):
+            """Returns ids, of which some are gone, and `[batch, time]` offsets from them."""
+            ids = st.sampled_from([*pair.given_ids[:-20:-1], -1])
+            offset = st.just(0) if pair.model.ranked else st.integers(-6, 6)
+            rows = data.draw(st.lists(st.tuples(ids, offset, offset), min_size=4, max_size=4))
+            return np.array(rows)[:, 0], np.array(rows)[:, 1:]
+
+        # Few options, since each costs a trace. reaching_long_test.py walks through the rest.
+        @stateful.rule(data=st.data())
+        def read(self, data):
+            ids, offsets = self._places(data)
+            pair.read(ids, offsets, "edge")
+            pair.check_extent(ids)
+            pair.check_scan()
+
+        @stateful.rule(data=st.data())
+        def update(self, data):
+            pair.edit(*self._places(data))
+
         @stateful.precondition(lambda _: len(pair.given_ids) % 3 == 0)
         @stateful.rule()
         def clear(self):
@@ -89,6 +109,7 @@ class StateMachineTest(modes.TestCase):
         ("pad", 12, 2, _RING, tfb.WindowReader(4, episodes="pad", stride=3), _PRIORITIZED),
         ("nstep", 15, 3, _RING, tfb.NStepReader(3, 0.5), _PRIORITIZED),
         ("frames", 14, 2, _RING, tfb.NStepReader(2, 0.5), _PRIORITIZED, tfb.FrameStack(3)),
+        ("hindsight", 14, 2, _RING, harness.hindsight("episode"), _UNIFORM, tfb.FrameStack(2)),
         ("top_k", 5, 2, _BEST, tfb.StepReader(), _EPOCH),
         ("top_k_of_two_levels", 19, 3, _BEST, tfb.StepReader(False), _PRIORITIZED),
     )
@@ -97,10 +118,11 @@ class StateMachineTest(modes.TestCase):
             _machine(harness.Harness(modes.Mode("eager"), *settings)),
             settings=hypothesis.settings(
                 max_examples=15,
-                stateful_step_count=25,
+                stateful_step_count=32,
                 derandomize=True,
                 database=None,
                 deadline=None,
+                phases=[hypothesis.Phase.generate],  # Shrinking outlasts the test's timeout.
                 suppress_health_check=list(hypothesis.HealthCheck),
             ),
         )

@@ -28,7 +28,7 @@ class Harness:
         )
         self.is_prioritized = isinstance(sampler, tfb.PrioritizedSampler)
         self._mode = mode
-        self._empty = None
+        self._empty = self._scan = None
         self._reset_model()
 
     def reset(self):
@@ -108,6 +108,44 @@ class Harness:
         self.buffer.update_priorities(np.array(ids, np.int64), priorities)
         self.model.update(ids, priorities.tolist())
 
+    def read(self, ids, offsets, episodes="within", fields=None):
+        """Checks `read`, for `offsets` that are an int or an array."""
+        arguments = {"fields": fields, "episodes": episodes}
+        ids = np.array(ids, np.int64)
+        data, info = self._mode.run(self.buffer.wrapped.read, ids, offsets, **arguments)
+        is_held = [bool(self.model.around(id_)[0]) for id_ in ids]
+        assert info.ids.tolist() == np.where(is_held, ids, -1).tolist()
+        rows = []
+        for id_, row in zip(ids, _grid(ids, offsets), strict=True):
+            found = [self.model.reach(id_, offset, episodes) for offset in row]
+            rows.append(_stack([(r.step if r else self._padding, asked) for r, asked in found]))
+        step, mask = _stack(rows) if np.ndim(offsets) else steps.at(_stack(rows), np.s_[:, 0])
+        expected = step if fields is None else {name: getattr(step, name) for name in fields}
+        _assert_close((data, info.mask), (expected, mask))
+
+    def edit(self, ids, offsets, episodes="within"):
+        """Gives new values to a field with a column of its own, and to one that shares."""
+        ids, grid = np.array(ids, np.int64), _grid(ids, offsets)
+        serials = np.reshape([next(self._serial) for _ in grid.flat], grid.shape)
+        values = {"action": serials, "reward": (serials % 7).astype(np.float32)}
+        given = values if np.ndim(offsets) else steps.at(values, np.s_[:, 0])
+        count = self._mode.run(self.buffer.wrapped.update, ids, given, offsets, episodes=episodes)
+        assert count == self.model.edit(ids, values, grid, episodes)
+
+    def check_extent(self, ids):
+        found = self._mode.run(self.buffer.wrapped.extent, np.array(ids, np.int64))
+        assert list(zip(*found, strict=True)) == [self.model.extent(id_) for id_ in ids]
+
+    def check_scan(self):
+        if self._scan is None:
+            self._scan = self.buffer.wrapped.scan(4)
+        batches, records = list(self._scan.as_numpy_iterator()), self.model.in_scan_order()
+        assert len(batches) == math.ceil(len(records) / 4)
+        for number, (data, info) in enumerate(batches):
+            part = records[4 * number :][:4]
+            assert info.ids.tolist() == [*(record.id for record in part), -1, -1, -1][:4]
+            _assert_close((data, info.mask), model.pad([r.step for r in part], 4, self._padding))
+
     def clear(self):
         assert self.buffer.clear() == len(self.model.held())
         self.model.clear()
@@ -139,7 +177,7 @@ class Harness:
             assert set(ids[len(drawn) :]) <= {-1}
             self._epoch -= set(drawn)
         assert all(chances.get(id_) for id_ in drawn)
-        self._check_sample(sample, ids)
+        self._check_sample(sample, ids, isinstance(self.model.reader, tfb.HindsightReader))
 
     def _sample_nothing(self, batch_size):
         if self._mode.name != "xla":
@@ -169,15 +207,38 @@ class Harness:
             expected = model.pad([record.step for record in lane], longest, self._padding)
             _assert_close(steps.at((data, info.mask), row), expected)
 
-    def _check_sample(self, sample, ids):
+    def _check_sample(self, sample, ids, relabelled=False):
         items, chances = self.model.items(), self.model.probabilities()
         assert sample.info.ids.tolist() == [id_ if id_ in items else -1 for id_ in ids]
         _assert_close(sample.info.probabilities, np.array([chances.get(id_, 0) for id_ in ids]))
         _assert_close(sample.info.weights, np.array(self.model.weights(ids)))
         rows = [self.model.expand(items.get(id_, []), self._padding) for id_ in ids]
-        _assert_close(
-            (sample.data, sample.info.mask), tf.nest.map_structure(lambda *x: np.stack(x), *rows)
-        )
+        for row, id_ in enumerate(ids if relabelled else []):
+            if goals := [record.step.observation for record in self.model.goals(id_)]:
+                goal, stored = sample.data.observation[row], rows[row][0]
+                assert any(np.array_equal(goal, allowed) for allowed in goals), (goal, goals)
+                reward = np.sum(goal - stored.next_observation)
+                new = stored._replace(observation=goal, next_observation=goal, reward=reward)
+                rows[row] = new, True
+        _assert_close((sample.data, sample.info.mask), _stack(rows))
+
+
+def hindsight(strategy):
+    """Returns the `HindsightReader` that a harness can check: a whole observation is a goal."""
+
+    def reward_fn(achieved, goal):
+        return tf.reduce_sum(goal - achieved, list(range(1, goal.shape.rank)))
+
+    keys = {"achieved_key": "observation", "desired_key": "observation"}
+    return tfb.HindsightReader(reward_fn, 0.5, strategy=strategy, probability=1, **keys)
+
+
+def _grid(ids, offsets):
+    return np.broadcast_to(offsets, (len(ids), *(np.shape(offsets)[-1:] or [1])))
+
+
+def _stack(rows):
+    return tf.nest.map_structure(lambda *x: np.stack(x), *rows)
 
 
 def _assert_close(actual, expected):

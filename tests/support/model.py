@@ -18,6 +18,8 @@ class Record:
     age: int  # Steps since its episode began.
     number: int  # Steps that its env gave before it.
     priority: float
+    rank: float  # Its reward as it was added.
+    arrival: int  # Steps that all envs gave before it.
     id: int = -1
 
 
@@ -45,6 +47,8 @@ class Model:
             age=0 if begins else last.age + 1,
             number=0 if last is None else last.number + 1,
             priority=abs(priority) if math.isfinite(priority) else self.largest,
+            rank=step.reward,
+            arrival=self.counts["adds"],
         )
         self.counts["adds"] += 1
         if not self.ranked:
@@ -52,7 +56,7 @@ class Model:
         elif math.isnan(step.reward):
             self.counts["invalid"] += 1
         else:
-            best_first = sorted([*self.lanes[0], record], key=lambda r: -r.step.reward)
+            best_first = sorted([*self.lanes[0], record], key=lambda r: -r.rank)
             self.lanes[0] = best_first[: self.room]
         return record
 
@@ -85,6 +89,48 @@ class Model:
             if i >= self.frame_stack.depth - 1 or any(r.step.step_type == 0 for r in lane[: i + 1])
         ]
 
+    def around(self, id_, episodes="within"):
+        """Returns the records in reach of an id, and its place among them; or `[], 0`."""
+        for lane in map(self.readable, self.lanes):
+            for record in lane:
+                if record.id == id_:
+                    near = [r for r in lane if episodes == "cross" or r.episode == record.episode]
+                    return ([record], 0) if self.ranked else (near, near.index(record))
+        return [], 0
+
+    def extent(self, id_):
+        near, place = self.around(id_)
+        return (place, len(near) - 1 - place) if near else (-1, -1)
+
+    def reach(self, id_, offset, episodes):
+        """Returns the record that `read` gives, or None, and whether it is the one asked for."""
+        near, place = self.around(id_, episodes)
+        if 0 <= place + offset < len(near):
+            return near[place + offset], True
+        return (near[0 if offset < 0 else -1] if near and episodes == "edge" else None), False
+
+    def edit(self, ids, values, offsets, episodes):
+        """Is the buffer's `update`, for `[batch, time]` values and offsets."""
+        written = set()
+        self.counts["stale_updates"] += sum(not self.around(id_)[0] for id_ in ids)
+        for place in np.ndindex(offsets.shape):
+            record, is_asked = self.reach(ids[place[0]], offsets[place], episodes)
+            if is_asked:
+                record.step = record.step._replace(**{k: v[place] for k, v in values.items()})
+                written.add(record)
+        return len(written)
+
+    def in_scan_order(self):
+        if self.ranked:
+            return sorted(self.held(), key=lambda record: record.arrival)
+        return [record for lane in self.lanes for record in self.readable(lane)]
+
+    def goals(self, id_):
+        """Returns the records whose achieved goal a `HindsightReader` may give an item."""
+        near, place = self.around(id_)
+        choices = {"future": near[place + 1 :], "final": near[-1:], "episode": near}
+        return choices[self.reader.strategy] if near[place + 1 :] else []
+
     def items(self):
         """Returns the records of each drawable item, by its id."""
         lanes = map(self.readable, self.lanes)
@@ -98,9 +144,12 @@ class Model:
             return [first] if reader.include_boundary or not is_boundary else None
         episode = [record for record in following if record.episode == first.episode]
         has_ended = len(episode) < len(following) or episode[-1].step.step_type == 2
-        if isinstance(reader, tfb.NStepReader):
-            is_ready = len(episode) > reader.n or has_ended
-            return episode[: reader.n + 1] if is_ready and len(episode) > 1 else None
+        if isinstance(reader, tfb.NStepReader | tfb.HindsightReader):
+            n, last = getattr(reader, "n", 1), episode[-1].step
+            if has_ended and last.discount == 0 and last.step_type != 2:
+                episode.append(episode[-1])  # It needs no next observation, and lends its own.
+            is_ready = len(episode) > n or has_ended
+            return episode[: n + 1] if is_ready and len(episode) > 1 else None
         if reader.episodes == "cross":
             is_start = first.number % reader.stride == 0 and len(following) >= reader.length
             return following[: reader.length] if is_start else None
