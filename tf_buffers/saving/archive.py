@@ -1,5 +1,6 @@
 """A directory of named arrays, written atomically and streamed both ways."""
 
+import concurrent.futures
 import contextlib
 import copy
 import hashlib
@@ -20,6 +21,7 @@ from tf_buffers.saving.manifest import Entry
 
 _CHUNK_BYTES = 2**23
 _CHUNK_ROWS = 2**16
+_HASHING_THREADS = 4
 
 
 def parts(size: int, row_bytes: int = 1) -> Iterator[slice]:
@@ -84,7 +86,13 @@ class Draft:
 
     def publish(self, description: dict[str, Any]) -> None:
         """Makes this the directory's save."""
-        entries = {name: array.finish() for name, array in self._arrays.items()}
+        for array in self._arrays.values():
+            array.finish()
+        with concurrent.futures.ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            hashed = threads.map(_GrowingArray.entry, self._arrays.values())
+            for array in self._arrays.values():
+                os.fsync(array.file.fileno())
+            entries = dict(zip(self._arrays, hashed, strict=True))
         pending = self._folder / manifest.NAME
         with pending.open("wb") as file:
             file.write(manifest.encode(description, entries))
@@ -140,9 +148,13 @@ class Saved:
 
     def verify(self) -> None:
         """Reads every file once, and checks it against its checksum."""
-        for name, entry in self._entries.items():
-            if _sha256(self._files[name], self._stop_if_asked) != entry.sha256:
+
+        def verify(name: str) -> None:
+            if _sha256(self._files[name], self._stop_if_asked) != self._entries[name].sha256:
                 raise self.damaged(name, "its content does not match its checksum")
+
+        with concurrent.futures.ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            list(threads.map(verify, self._entries))
 
     def expect_settings(self, **ours: object) -> None:
         """Refuses a save whose description differs from `ours` in any of these settings."""
@@ -232,11 +244,13 @@ class _GrowingArray:
         if rows.ndim:
             self.shape = (self.shape[0] + len(rows), *self.shape[1:])
 
-    def finish(self) -> Entry:
+    def finish(self) -> None:
         # NumPy pads a header so that its first axis can grow in place.
         self.file.seek(0)
         self._write_header()
-        _sync(self.file)
+        self.file.flush()
+
+    def entry(self) -> Entry:
         name = f"{self._path.parent.name}/{self._path.name}"
         return Entry(name, self._dtype, self.shape, _sha256(self.file))
 

@@ -14,8 +14,8 @@ from tf_buffers.tables.table import Table
 
 def append(draft: Draft, table: Table, rows: tf.Tensor) -> None:
     """Appends every field of some rows."""
-    for index, (field, leaf) in enumerate(zip(table.packing.fields, table.read(rows), strict=True)):
-        name, array = f"field/{index}", np.asarray(leaf)
+    for index, array in sorted(_fields(table, rows).items()):
+        name, field = f"field/{index}", table.packing.fields[index]
         if field.dtype != tf.string:
             draft.append(name, array.view(_plain_dtype(field)))
             continue
@@ -23,6 +23,17 @@ def append(draft: Draft, table: Table, rows: tf.Tensor) -> None:
         ends = draft.length(f"{name}/bytes") + np.cumsum(lengths)
         draft.append(name, ends.reshape(array.shape))
         draft.append(f"{name}/bytes", np.frombuffer(b"".join(array.flat), np.uint8))
+
+
+def _fields(table: Table, rows: tf.Tensor) -> dict[int, np.ndarray]:
+    """Is `table.read` by each field's index. NumPy splits columns several times as fast."""
+    arrays = {}
+    for group, column in zip(table.packing.groups, table.gather(rows), strict=True):
+        parts = np.split(np.asarray(column), np.cumsum(group.widths)[:-1], 1)
+        for index, part in zip(group.indices, parts, strict=True):
+            field = table.packing.fields[index]
+            arrays[index] = part.view(field.numpy_dtype).reshape(len(part), *field.shape)
+    return arrays
 
 
 def row_bytes(fields: Sequence[Field]) -> int:
