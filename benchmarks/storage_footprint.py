@@ -64,18 +64,18 @@ def _evict(directory: str) -> None:
 
 
 def on_disk(directory: str) -> dict[str, float]:
-    blocks, kept = list(games.stacked(games.whole_steps())), tfb.OnDisk(directory)
+    blocks = list(itertools.islice(games.stacked(games.load("seaquest")), 10))
+    kept, large = tfb.OnDisk(directory), []
     row_bytes, empty = blocks[0]["observation"][0].nbytes, _private()
     buffer = make_buffer(blocks[0], _DISK_STEPS, kept)
     fill = _seconds(lambda: _fill(buffer, blocks))
     private = _private()
-    for _ in range(10):  # These trace. The few pages that they map stay in the cache.
-        buffer.sample(_BATCH)
+    buffer.sample(_BATCH)  # It traces. The few pages that it maps stay in the cache.
     _evict(directory)
     cold = _seconds(lambda: buffer.sample(_BATCH), 20)
     for _ in buffer.scan(256):
         private = max(private, _private())
-    warm = _seconds(lambda: buffer.sample(_BATCH), 1000)
+    warm = min(_seconds(lambda: buffer.sample(_BATCH), 20) for _ in range(25))
     private = max(private, _private())
 
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -88,7 +88,7 @@ def on_disk(directory: str) -> dict[str, float]:
         "warm": warm,
         "memory": memory,
         "large_bytes": capacity * row_bytes,
-        "large_build": _seconds(lambda: make_buffer(blocks[0], capacity, kept)),
+        "large_build": _seconds(lambda: large.append(make_buffer(blocks[0], capacity, kept))),
     }
 
 
