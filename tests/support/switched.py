@@ -112,8 +112,8 @@ def _unseeded():
         tf.random.set_seed(1)
         buffer = tfb.ReplayBuffer(tf.TensorSpec([]), 1000, sampler=tfb.EpochSampler())
         buffer.exclusive(tf.function(lambda b=buffer: b.extend(tf.range(1000.0)), jit_compile=True))
-        mapped = tf.data.Dataset.range(1).map(lambda _, b=buffer: b.sample(8).data)
-        draws.append([next(iter(mapped)), next(iter(buffer.as_dataset(8)))[0]])
+        mapped = tf.data.Dataset.range(1).repeat().map(lambda _, b=buffer: tuple(b.sample(8)))
+        draws.append([next(iter(mapped))[0], next(iter(buffer.as_dataset(8)))[0]])
     np.testing.assert_array_equal(*draws)
     assert len(np.unique(draws[0][0])) == 8
 
