@@ -38,8 +38,7 @@ def importer(
     def load() -> None:
         load_steps(table)
         _find_starts(state)
-        for _, at in steps.chunks(state.index):
-            state.sampler.refresh(state.index.rows(at))
+        state.sampler.refresh_all()
 
     return load
 

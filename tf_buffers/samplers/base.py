@@ -47,7 +47,10 @@ class SamplerState(abc.ABC):
         """Notes a write, once the items are drawable as they will stay."""
 
     def refresh(self, rows: tf.Tensor) -> None:  # noqa: B027
-        """Notes that the items in `rows` may have become drawable, as after a restore."""
+        """Notes that the items in `rows` may have become drawable."""
+
+    def refresh_all(self) -> None:  # noqa: B027
+        """Is `refresh` for every row, eagerly, after a restore."""
 
     def move(self, old_rows: tf.Tensor, new_rows: tf.Tensor) -> None:  # noqa: B027
         """Notes that all items held have moved to other rows."""

@@ -158,10 +158,16 @@ class Priorities(SamplerState):
         return largest
 
     def refresh(self, rows: tf.Tensor) -> None:
+        self._tree.set(rows, self._leaves(rows))
+
+    def refresh_all(self) -> None:
+        self._tree.rebuild(self._leaves)
+
+    def _leaves(self, rows: tf.Tensor) -> tf.Tensor:
         priorities = tf.cast(access.gather(self._priorities, rows), tf.float64)
         shares = (priorities + self._sampler.epsilon) ** self._sampler.alpha
         drawable = self.drawable().contains(self._index.occupants(rows))
-        self._tree.set(rows, masks.select(drawable, shares, 0))
+        return masks.select(drawable, shares, 0)
 
     def move(self, old_rows: tf.Tensor, new_rows: tf.Tensor) -> None:
         access.scatter(self._priorities, new_rows, access.gather(self._priorities, old_rows))

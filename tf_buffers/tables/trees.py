@@ -1,6 +1,7 @@
 """Wide, shallow trees over an array: of sums, and of maxima."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from tf_buffers.runtime import access
 from tf_buffers.runtime.variables import Variables
 
 _FAN_OUT = 16
+_REBUILT_AT_ONCE = 2**13  # Blocks.
 
 
 class _Tree(abc.ABC):
@@ -54,10 +56,23 @@ class _Tree(abc.ABC):
             parents = nodes // _FAN_OUT
             if tf.executing_eagerly():  # As in a restore, which sets many neighbours.
                 parents = tf.unique(parents).y
-            children = self._blocks.sparse_read(offset + parents)  # The loop orders this read.
-            return level + 1, parents, self._summarise(children)
+            return level + 1, parents, self._parents(offset, parents)  # The loop orders this read.
 
         _repeat(len(self._offsets), climb, leaves, values)
+
+    def rebuild(self, leaves_at: Callable[[tf.Tensor], tf.Tensor]) -> None:
+        """Sets every leaf to `leaves_at(leaves)`, eagerly, a chunk of whole blocks at a time."""
+        values_at = leaves_at
+        for offset, width in zip(self._offsets, self._widths, strict=True):
+            count = -(-width // _FAN_OUT)
+            for first in range(0, count, _REBUILT_AT_ONCE):
+                stop = min(first + _REBUILT_AT_ONCE, count)
+                values = values_at(
+                    tf.range(first * _FAN_OUT, min(stop * _FAN_OUT, width), dtype=tf.int64)
+                )
+                blocks = offset + tf.range(first, stop, dtype=tf.int64)
+                access.scatter(self._blocks, blocks, self._as_blocks(values))
+            values_at = functools.partial(self._parents, offset)
 
     def reset(self, leaves: tf.Tensor | None = None) -> None:
         """Sets all `[size]` leaves, by default to the value that counts for nothing."""
@@ -69,12 +84,19 @@ class _Tree(abc.ABC):
     def _grow(self, values: tf.Tensor) -> tf.Tensor:
         """Returns all the blocks of a tree with these leaves."""
         levels = []
-        neutral = tf.constant(self._neutral, values.dtype)
-        for width in self._widths:
-            padded = tf.pad(values, [[0, -width % _FAN_OUT]], constant_values=neutral)
-            levels.append(tf.reshape(padded, [-1, _FAN_OUT]))
+        for _ in self._widths:
+            levels.append(self._as_blocks(values))
             values = self._summarise(levels[-1])
         return tf.concat(levels, 0)
+
+    def _as_blocks(self, values: tf.Tensor) -> tf.Tensor:
+        neutral = tf.constant(self._neutral, values.dtype)
+        padded = tf.pad(values, [[0, -tf.size(values) % _FAN_OUT]], constant_values=neutral)
+        return tf.reshape(padded, [-1, _FAN_OUT])
+
+    def _parents(self, offset: int | tf.Tensor, parents: tf.Tensor) -> tf.Tensor:
+        """Returns the values of nodes, from the level that begins at `offset`."""
+        return self._summarise(self._blocks.sparse_read(offset + parents))
 
     def _address(self, offset: int | tf.Tensor, nodes: tf.Tensor) -> tf.Tensor:
         return tf.stack([offset + nodes // _FAN_OUT, nodes % _FAN_OUT], -1)
