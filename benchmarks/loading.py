@@ -1,10 +1,8 @@
-"""The time and memory of loading 10^6 D4RL steps from HDF5 into a ring, as JSON. Linux only.
+"""The time and memory of loading 10^6 D4RL steps from HDF5 into a ring. Linux only.
 
-python -m benchmarks.loading [--episode_length 1000] [--num_envs 1] [--compression gzip]
+python -m benchmarks.loading    fills the table of docs/offline.md
 """
 
-import argparse
-import json
 import pathlib
 import tempfile
 import time
@@ -14,12 +12,18 @@ import numpy as np
 import tensorflow as tf
 
 import tf_buffers as tfb
-from benchmarks import memory_use
+from benchmarks import memory_use, report
 from tf_buffers.integrations import d4rl
 
 _STEPS = 10**6
 _OBSERVATION, _ACTION = 17, 6  # HalfCheetah's.
 _ROUNDS = 3
+_PAGE = pathlib.Path(__file__).parents[1] / "docs" / "offline.md"
+_CASES = {
+    "Episodes of 1,000 actions, one env": (1000, 1, None),
+    "The same, compressed with gzip": (1000, 1, "gzip"),
+    "Episodes of one action, 1,024 envs": (1, 1024, None),
+}
 
 
 def _write(path: pathlib.Path, episode_length: int, compression: str | None) -> None:
@@ -67,8 +71,8 @@ def _load(path: pathlib.Path, episode_length: int, num_envs: int) -> tuple[float
     return seconds, extra
 
 
-def measure(episode_length: int, num_envs: int, compression: str | None) -> dict[str, float]:
-    """Returns the least times and the most memory of some rounds."""
+def measure(episode_length: int, num_envs: int, compression: str | None) -> list[str]:
+    """Returns the least times and the most memory of some rounds, as the cells of a row."""
     reads, loads = [], []
     with tempfile.TemporaryDirectory() as directory:
         path = pathlib.Path(directory, "steps.hdf5")
@@ -77,18 +81,12 @@ def measure(episode_length: int, num_envs: int, compression: str | None) -> dict
             reads.append(_read(path))
             loads.append(_load(path, episode_length, num_envs))
     seconds, extras = zip(*loads, strict=True)
-    return {
-        "h5py_seconds": min(reads),
-        "load_seconds": min(seconds),
-        "ratio": min(seconds) / min(reads),
-        "peak_extra_megabytes": max(extras) / 1e6,
-    }
+    read, load = min(reads), min(seconds)
+    return [f"{read:.2f}", f"{load:.1f}", f"{load / read:.1f}", f"{max(extras) / 1e6:.0f}"]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episode_length", type=int, default=1000)
-    parser.add_argument("--num_envs", type=int, default=1)
-    parser.add_argument("--compression", choices=["gzip"])
-    settings = vars(parser.parse_args())
-    print(json.dumps({"steps": _STEPS, **settings, **measure(**settings)}))
+    header = ["File", "h5py reads it, s", "`d4rl.load`, s", "Times as long", "Peak extra MB"]
+    table = report._table(header, [[name, *measure(*case)] for name, case in _CASES.items()])
+    print(table)
+    report.fill(_PAGE, loading=table)
