@@ -1,0 +1,30 @@
+"""tf_buffers, with an actor and a learner that wait for each other."""
+
+import tf_buffers as tfb
+from benchmarks import exchange
+from benchmarks import workload as w
+from benchmarks.contenders import tf_loops
+
+PACKAGES = ["tensorflow"]
+
+
+def buffer(**parts: object) -> tfb.ReplayBuffer:
+    reader = tfb.WindowReader(w.WINDOW, episodes="cross")
+    return tfb.ReplayBuffer(
+        tf_loops.SPEC, exchange.CAPACITY, num_envs=w.ENVS, reader=reader, **parts
+    )
+
+
+def _case(table: tfb.ReplayBuffer, ratio: int, staged: bool) -> w.Case:
+    observer, batches = tfb.StagedObserver(table), iter(table.as_dataset(w.BATCH))
+    add, count = (observer, 8192) if staged else (table.add, 1024)
+    return exchange.case(add, observer.flush, w.unstack(w.pool()), batches, ratio, count)
+
+
+def queue(staged: bool) -> w.Case:
+    return _case(buffer(sampler=tfb.QueueSampler(), limiter=tfb.RateLimiter()), 1, staged)
+
+
+def ratio(staged: bool) -> w.Case:
+    limiter = tfb.RateLimiter(1, exchange.RATIO, exchange.TOLERANCE)
+    return _case(buffer(limiter=limiter), exchange.RATIO, staged)

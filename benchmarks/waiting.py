@@ -1,0 +1,118 @@
+"""What waiting costs, and a queue and a ratio beside Reverb's. It fills docs/waiting.md.
+
+python -m benchmarks.waiting [--only throughput|waiters|overhead]
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import os
+import pathlib
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+import tf_buffers as tfb
+from benchmarks import report
+from benchmarks import workload as w
+from benchmarks.contenders import ours_waiting, tf_loops
+from benchmarks.worker import Worker
+
+_ROOT = pathlib.Path(__file__).parents[1]
+_ROUNDS, _SHORT_RUNS, _WAKINGS = 3, 40, 40
+
+
+def throughput() -> str:
+    """Returns the items per second that reach a learner, while an actor adds from Python."""
+    environment = {k: v for k, v in os.environ.items() if k != "TF_USE_LEGACY_KERAS"}
+    rows = []
+    with contextlib.ExitStack() as stack:
+        ours, theirs = (
+            stack.enter_context(contextlib.closing(Worker(python, name, environment)))
+            for python, name in (
+                (sys.executable, "ours_waiting"),
+                (str(_ROOT / ".venv-oldest/bin/python"), "with_reverb_waiting"),
+            )
+        )
+        for case in ("queue", "ratio"):
+            rounds = [
+                [theirs.time(case), ours.time(case, staged=False), ours.time(case, staged=True)]
+                for _ in range(_ROUNDS)
+            ]
+            peer, *rates = 1e6 / np.min(rounds, 0)
+            cells = [f"{report._number(rate)} (**{rate / peer:.1f}**)" for rate in rates]
+            rows.append([case.capitalize(), report._number(peer), *cells])
+    return report._table(["Items per second", "Reverb", "`add`", "`StagedObserver`"], rows)
+
+
+def waiters() -> str:
+    """Returns the share of a core that a waiting draw takes, and how late it wakes."""
+    buffer = ours_waiting.buffer(limiter=tfb.RateLimiter())
+    block, rng = w.steps(w.WINDOW), np.random.default_rng(0)
+
+    def wait(draw: Callable[[], object], seconds: float) -> tuple[float, float]:
+        buffer.clear()
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            woken = pool.submit(lambda: (draw(), time.perf_counter())[1])
+            began = time.process_time()
+            time.sleep(seconds)
+            share = (time.process_time() - began) / seconds
+            buffer.extend(block)
+            added = time.perf_counter()
+            return share, max(woken.result() - added, 0)
+
+    def eager() -> object:
+        return buffer.sample(w.BATCH)
+
+    rows = []
+    for name, draw in {"Eager": eager, "In a graph": tf.function(eager)}.items():
+        wait(draw, 0)  # Traces.
+        share = min(wait(draw, 1)[0] for _ in range(3))
+        delays = [1e3 * wait(draw, rng.uniform(0.1, 0.15))[1] for _ in range(_WAKINGS)]
+        rows.append([name, f"{share:.1%}", *(f"{d:.1f}" for d in np.percentile(delays, [50, 95]))])
+    header = ["A waiting draw", "Of a core", "Returns after, ms: median", "95th percentile"]
+    return report._table(header, rows)
+
+
+def overhead() -> str:
+    """Returns what a limiter adds to calls that need not wait."""
+    limiters = [None, tfb.RateLimiter(), tfb.RateLimiter(1, 1, tolerance=1e15)]
+    buffers = [ours_waiting.buffer(limiter=limiter) for limiter in limiters]
+    for buffer in buffers:
+        buffer.extend(w.steps(buffer.capacity // w.ENVS))
+    cases: dict[str, Callable[[tfb.ReplayBuffer], w.Case]] = {
+        "`add` from Python": lambda b: w.adds(b.add, 8),
+        "`sample` from Python": lambda b: w.calls(lambda: b.sample(w.BATCH), 8),
+        "`add` in a graph": lambda b: tf_loops.adding(b.add, 50, False),
+        "`sample` in a graph": lambda b: tf_loops.summing(
+            lambda _: b.sample(w.BATCH).data, 50, False
+        ),
+    }
+    rows = []
+    for name, case in cases.items():
+        each = list(map(case, buffers))
+        for run, _ in each * 10:  # Sizes that keep coming get a trace of their own.
+            run()
+        plain, *limited = np.min([list(map(_time, each)) for _ in range(_SHORT_RUNS)], 0)
+        rows.append([name, f"{plain:.0f}", *(f"{t / plain - 1:+.0%}" for t in limited)])
+    return report._table(["Call", "No limiter, µs", "With `min_size`", "With a ratio"], rows)
+
+
+def _time(case: w.Case) -> float:
+    run, operations = case
+    began = time.perf_counter()
+    run()
+    return (time.perf_counter() - began) / operations * 1e6
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (throughput, waiters, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=tables)
+    only = parser.parse_args().only
+    for name in [only] if only else tables:
+        print(table := tables[name](), flush=True)
+        report.fill(_ROOT / "docs" / "waiting.md", **{name: table})
