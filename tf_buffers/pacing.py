@@ -108,8 +108,10 @@ class Pacing:
         runner: Runner,
         limiter: RateLimiter | None,
         is_open: tf.Variable,
+        may_be_queue: bool = True,
     ):
         self.runner = runner
+        self._may_be_queue = may_be_queue
         self.limiter = limiter or RateLimiter(timeout=0)
         self._has_limiter = limiter is not None
         self._is_open = is_open
@@ -189,6 +191,8 @@ class Pacing:
             "steps that the queue's next items need. Add fewer at once, or raise capacity."
         )
         gate = self._gate(status, {WAIT: timeout, CLOSED: CLOSED_TO_ADDS, NEVER: never})
+        if not (self._may_be_queue or (is_paced and self.limiter.samples_per_insert)):
+            return gate._replace(is_open=self._is_open)
         return gate if may_wait else gate._replace(timeout=0)
 
     def note_add(self, count: tf.Tensor | None) -> None:
@@ -233,8 +237,8 @@ class Pacing:
         return Gate(status, LABELS, messages, self.limiter.timeout, self._changes, self._give_up)
 
     def _status(self, verdict: tf.Tensor, drawable: tf.Tensor) -> tf.Tensor:
-        numbers = [tf.cast(verdict, tf.int64), self._changes.value(), drawable]
-        return tf.concat([tf.cast(tf.stack(numbers), tf.float64), self.owed()[None]], 0)
+        numbers = [verdict, self._changes.value(), drawable, self.owed()]
+        return tf.stack([tf.cast(number, tf.float64) for number in numbers])
 
     def _unless_closed(self, verdict: Any) -> tf.Tensor:
         return tf.where(self._is_open, verdict, CLOSED)

@@ -30,6 +30,8 @@ class Gate(NamedTuple):
             None if `judge` asks other processes.
         give_up: is called outside the lock when the call stops waiting without going ahead.
         ends_quietly: whether `CLOSED` gives zeros in place of an error.
+        is_open: for a call that can never wait, the variable that alone decides. That spares it
+            a branch, and `judge` is not used.
     """
 
     judge: Callable[[], tf.Tensor]
@@ -39,6 +41,7 @@ class Gate(NamedTuple):
     changes: tf.Variable | None = None
     give_up: Callable[[], Any] = lambda: tf.constant(True)
     ends_quietly: bool = False
+    is_open: tf.Variable | None = None
 
     def faults(self) -> list[int]:
         """Returns the verdicts that are errors."""
@@ -56,12 +59,17 @@ def attempt(gate: Gate, body: Callable[[], Any]) -> tuple[tf.Tensor, Any]:
             specs,
         )
 
+    if gate.is_open is not None:
+        with tf.control_dependencies(checks.require(gate.is_open.value(), gate.messages[CLOSED])):
+            return tf.constant([GO], tf.float64), body()
     status = gate.judge()
     return status, control.branch(tf.equal(status[0], GO), body, zeros)
 
 
 def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
     """Returns the result of `try_once`, which makes one `attempt`, once it has gone ahead."""
+    if gate.is_open is not None:
+        return try_once()[1]
     try_once = control.trace(try_once)
     status, result = try_once()
 
@@ -95,7 +103,8 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
 def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
     """Is `wait_in_graph` in Python, where Ctrl-C can end it."""
     status, result = try_once()
-    status = np.asarray(status)
+    if gate.is_open is not None or (status := status.numpy())[0] == GO:
+        return result
     if status[0] == WAIT and gate.timeout != 0:
         deadline = time.monotonic() + (np.inf if gate.timeout is None else gate.timeout)
         try:
@@ -103,7 +112,7 @@ def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> A
                 until = min(deadline, time.monotonic() + _LONGEST_WITHOUT_TRYING)
                 _wait_for_change(gate.changes, status[1], until)
                 status, result = try_once()
-                status = np.asarray(status)
+                status = status.numpy()
         finally:
             if status[0] == WAIT:
                 gate.give_up()
