@@ -3,16 +3,19 @@
     python examples/distributed_dqn.py
 
 Two workers play and write blocks of steps, two parameter servers hold the buffer, and
-the coordinator learns. Workers run graphs and no Python, so CartPole is TensorFlow ops.
+the coordinator learns. A rate limiter makes whichever side is faster wait for the other.
+Workers run graphs and no Python, so CartPole is TensorFlow ops.
 """
 
 import argparse
+import concurrent.futures
 import contextlib
 import itertools
 import math
 import multiprocessing
 import os
 import socket
+import threading
 import time
 
 import tensorflow as tf
@@ -20,7 +23,7 @@ import tensorflow as tf
 import tf_buffers as tfb
 
 NUM_ACTORS, ENVS_PER_ACTOR, BLOCK_LENGTH = 2, 4, 32
-UPDATES_PER_ROUND, BATCH_SIZE = 32, 128
+UPDATES_PER_DRAW, BATCH_SIZE = 32, 128
 EVALUATE_EVERY, TIME_LIMIT, SOLVED = 10, 500, 475
 FIRST, MID, LAST = 0, 1, 2
 
@@ -120,6 +123,7 @@ def train(cluster, rounds, seed):
         envs_per_actor=ENVS_PER_ACTOR,
         reader=tfb.NStepReader(n=3, gamma=0.99),
         sampler=tfb.PrioritizedSampler(),
+        limiter=tfb.RateLimiter(min_size=1000, samples_per_insert=16, tolerance=2048),
         seed=seed,
     )
     online = [tf.Variable(weight) for weight in make_weights()]
@@ -146,33 +150,52 @@ def train(cluster, rounds, seed):
         return errors
 
     @tf.function
-    def learn():
-        # One large draw feeds many updates, because each call costs round trips.
-        batch, info = buffer.sample(UPDATES_PER_ROUND * BATCH_SIZE)
+    def learn(batch, info):
         parts = tf.nest.map_structure(
-            lambda x: tf.reshape(x, [UPDATES_PER_ROUND, BATCH_SIZE, *x.shape[1:]]),
+            lambda x: tf.reshape(x, [UPDATES_PER_DRAW, BATCH_SIZE, *x.shape[1:]]),
             (batch, info.weights),
         )
         errors = tf.map_fn(lambda part: update(*part), parts, fn_output_signature=tf.float32)
         buffer.update_priorities(info.ids, tf.reshape(errors, [-1]))
 
-    states, start = [reset(ENVS_PER_ACTOR) for _ in range(NUM_ACTORS)], time.monotonic()
-    for turn in range(1, rounds + 1):
-        weights = [tf.identity(weight) for weight in online]
-        epsilon = tf.constant(max(0.05, 1 - turn / 40))
-        playing = [
-            coordinator.schedule(act, (tf.constant(actor), weights, epsilon, state))
-            for actor, state in enumerate(states)
-        ]
-        if turn > 4:
-            learn()
-        states = [result.get() for result in playing]
-        if turn % EVALUATE_EVERY == 0:
-            steps, average = int(buffer.num_adds()), float(evaluate(online))
-            print(f"step {steps:>7,}  return {average:5.1f}  {time.monotonic() - start:3.0f} s")
-            if average >= SOLVED:
-                print("Solved.")
+    start, stop = time.monotonic(), threading.Event()
+
+    def keep_acting(actor):
+        state = reset(ENVS_PER_ACTOR)
+        for turn in range(1, rounds + 1):
+            if stop.is_set():
                 break
+            weights = [tf.identity(weight) for weight in online]
+            epsilon = tf.constant(max(0.05, 1 - turn / 40))
+            state = coordinator.schedule(act, (tf.constant(actor), weights, epsilon, state)).get()
+
+    def collect():
+        try:
+            with concurrent.futures.ThreadPoolExecutor(NUM_ACTORS) as actors:
+                list(actors.map(keep_acting, range(NUM_ACTORS)))
+        finally:
+            buffer.close()  # This ends the learner's dataset.
+
+    def is_solved():
+        steps, average = int(buffer.num_adds()), float(evaluate(online))
+        print(f"step {steps:>7,}  return {average:5.1f}  {time.monotonic() - start:3.0f} s")
+        return average >= SOLVED
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        collecting = pool.submit(collect)
+        try:
+            # One large draw feeds many updates, because each call costs round trips.
+            for turn, draw in enumerate(buffer.as_dataset(UPDATES_PER_DRAW * BATCH_SIZE), 1):
+                # Once it is solved, the draws only let the actors finish their blocks.
+                if not stop.is_set():
+                    learn(*draw)
+                    if turn % EVALUATE_EVERY == 0 and is_solved():
+                        stop.set()
+        finally:
+            buffer.close()  # After an error or Ctrl-C, this frees the actors that wait.
+        collecting.result()
+    if stop.is_set() or is_solved():
+        print("Solved.")
 
 
 def serve(cluster, job, task):
