@@ -98,6 +98,35 @@ def use_best_episodes(test):
     test.assertCountEqual(buffer.gather_all().data.reward[:, 0].numpy(), [9, 5])
 
 
+def use_hindsight(test):
+    goals = {"achieved_goal": np.float32([0, 1]), "desired_goal": np.float32([9, 9])}
+    spec = steps.SPEC._replace(observation=dict.fromkeys(goals, tf.TensorSpec([])))
+    reader = tfb.HindsightReader(lambda achieved, goal: achieved == goal)
+    buffer = tfb.ReplayBuffer(spec, reader=reader, seed=0)
+    buffer.extend(steps.episode([0, 1], reward=0)._replace(observation=goals))
+    data = buffer.sample(2000).data
+    test.assertNear(np.mean(data.reward), 0.8, 0.05)
+    test.assertAllClose(data.discount[0], 0.98)
+
+
+def use_queue(test):
+    buffer = tfb.ReplayBuffer(steps.SPEC)
+    buffer.extend(steps.make(np.arange(41)))
+    test.assertAllEqual(buffer.sample(2).data.action, [np.arange(21), np.arange(20, 41)])
+    test.assertFalse(buffer.can_sample())
+
+
+def use_ratio(test):
+    buffer = tfb.ReplayBuffer(steps.SPEC)
+    buffer.extend(steps.make(np.arange(1000)))
+    test.assertFalse(buffer.can_sample())
+    for count, may_add in ((1, True), (250, True), (1, False)):
+        buffer.extend(steps.make(np.arange(count)))
+        test.assertEqual(buffer.can_add(), may_add)
+    buffer.sample(8)
+    test.assertTrue(buffer.can_add())
+
+
 # train_test.py also trains on the CartPole and Pendulum files.
 USES = {
     "atari_compressed.gin": use_atari_compressed,
@@ -106,8 +135,11 @@ USES = {
     "circular.gin": use_circular,
     "compat_uniform.gin": use_compat_uniform,
     "dqn_cartpole.gin": functools.partial(use_nstep, prioritized=False),
+    "hindsight.gin": use_hindsight,
     "per_dqn_cartpole.gin": functools.partial(use_nstep, prioritized=True),
     "prioritized_nstep.gin": functools.partial(use_nstep, prioritized=True),
+    "queue.gin": use_queue,
+    "ratio.gin": use_ratio,
     "sac_pendulum.gin": use_sac_pendulum,
     "top_k.gin": use_top_k,
     "unbatching.gin": use_unbatching,
