@@ -88,9 +88,9 @@ def table(runs: list[Run], programs: list[str]) -> str:
             ("Seconds by the clock", 0, lambda run: run["wall"]),
             ("Seconds of CPU", 0, lambda run: run["cpu"]),
         ]:
-            if values := {seed: value_of(run) for seed, run in by_seed.items()}:
-                cells = [*map(values.get, SEEDS), statistics.mean(values.values())]
-                rows.append([name, *("" if x is None else f"{x:,.{digits}f}" for x in cells)])
+            values = {seed: value_of(run) for seed, run in by_seed.items()}
+            cells = [*map(values.get, SEEDS), statistics.mean(values.values()) if values else None]
+            rows.append([name, *("" if x is None else f"{x:,.{digits}f}" for x in cells)])
     return report._table(["Seed", *map(str, SEEDS), "Mean"], rows)
 
 
@@ -106,7 +106,8 @@ def draw(runs: list[Run], path: pathlib.Path) -> None:
             axes.plot(*zip(*run["curve"], strict=True), marker="o", markevery=[-1], **style)
         axes.set(title=title, xlabel=unit, ylabel="average return")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].legend(fontsize=8)
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    figure.legend(handles=list(lines.values()), loc="outside lower center", ncols=len(lines))
     figure.savefig(path, dpi=90)
 
 
