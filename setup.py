@@ -52,6 +52,7 @@ setuptools.setup(
     long_description=(_ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
+    # As TensorFlow 2.22 has it. Minari 0.5.4 needs 3.11, which is what .ci/run tests.
     python_requires=">=3.10",
     packages=[*setuptools.find_packages(include=["tf_buffers*"]), "tf_buffers.configs"],
     package_dir={"tf_buffers": "tf_buffers", "tf_buffers.configs": "configs"},
