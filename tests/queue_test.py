@@ -156,8 +156,8 @@ class QueueTest(modes.TestCase):
                 )
         queue = _queue(8, reader=tfb.WindowReader(3, episodes="cross"), limiter=_LIMITER)
         for pattern, call in (
-            ("batch of 7 can never be drawn", lambda: queue.sample(7)),
-            ("batch of 7 can never be drawn", lambda: queue.as_dataset(7)),
+            ("can never be drawn.*7, 6", lambda: queue.sample(7)),
+            ("can never be drawn.*7, 6", lambda: queue.as_dataset(7)),
             ("batch.* can never be drawn", lambda: queue.sample(tf.constant(7))),
             ("batch can never be drawn", lambda: tf.function(queue.sample)(tf.constant(7))),
             ("could never fit", lambda: queue.extend(range(9))),
