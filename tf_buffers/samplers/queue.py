@@ -32,12 +32,13 @@ class Queue(SamplerState):
     ) -> tuple[Positions, tf.Tensor]:
         # The envs take turns, one item each, beginning with the one after the last served.
         num_envs, counts, never = self._num_envs, drawable.counts, tf.int64.max
-        seats = (tf.range(num_envs, dtype=tf.int64) - self._turn) % num_envs
+        turn = self._turn.value()
+        seats = (tf.range(num_envs, dtype=tf.int64) - turn) % num_envs
         rounds = tf.range(batch_size, dtype=tf.int64)[:, None]
         turns = masks.select(rounds < counts, rounds * num_envs + seats, never)
         turns, _ = ranking.smallest(tf.reshape(turns, [-1]), batch_size)
         valid = turns < never
-        envs = (turns % num_envs + self._turn) % num_envs
+        envs = (turns % num_envs + turn) % num_envs
         indices = tf.gather(tf.cumsum(counts, exclusive=True), envs) + turns // num_envs
         at = drawable.nth(masks.select(valid, indices, 0))
 
@@ -45,7 +46,7 @@ class Queue(SamplerState):
         newest = tf.math.unsorted_segment_max(after, envs, num_envs)
         access.assign(self.unread, tf.maximum(self.unread, newest))
         served = tf.reduce_max(masks.select(valid, turns + 1, 0))
-        access.assign(self._turn, (self._turn + served) % num_envs)
+        access.assign(self._turn, (turn + served) % num_envs)
         return at, valid
 
 
