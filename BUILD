@@ -391,6 +391,7 @@ py_library(
         ":matplotlib",
         ":numpy",
         ":replay",
+        ":runtime",
         ":samplers",
         ":saving",
         ":tensorflow",

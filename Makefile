@@ -2,7 +2,7 @@
 #
 #   make train         solve CartPole; takes CONFIG=, ROOT_DIR= and ARGS=
 #   make test          run the tests on the newest TensorFlow; takes ARGS=
-#   make test-long     run the rest: the docs' code, the examples and the soak
+#   make test-long     run the rest: whole programs, clusters, and sweeps over parts
 #   make test-oldest   run both sets on TensorFlow 2.15, with Reverb (Linux, Python 3.10 or 3.11)
 #   make lint          ruff and mypy
 #   make bench         time this library beside its peers
@@ -14,7 +14,8 @@ OLDEST_PYTHON ?= $(PYTHON)
 CONFIG ?= dqn_cartpole.gin
 ROOT_DIR ?= runs/$(basename $(notdir $(CONFIG)))
 
-LONG = agent_pairings docs examples learner_cluster soak train
+LONG = agent_pairings combinations docs examples faults learner_cluster sharded sharded_failure \
+	soak state_machine train trajectory_machine
 LONG_TESTS = $(LONG:%=tests/%_test.py) $(wildcard tests/*_example_test.py tests/*_long_test.py)
 
 PYTEST = -m pytest -n 2 --dist worksteal

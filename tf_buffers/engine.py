@@ -55,8 +55,9 @@ class Engine(Reaching):
         self.random = Random(variables, config.seed)
         self.is_open = variables.create("buffer.open", [], tf.bool, True, lasts=False)
         self.pacing = None
-        if config.limiter is not None or isinstance(config.sampler, QueueSampler):
-            self.pacing = Pacing(variables, runner, config.limiter, self.is_open)
+        is_queue = isinstance(config.sampler, QueueSampler)
+        if config.limiter is not None or is_queue:
+            self.pacing = Pacing(variables, runner, config.limiter, self.is_open, is_queue)
 
     def sample(self, batch_size: int | tf.Tensor, beta: Any, **options: Any) -> Any:
         """Draws a batch.
