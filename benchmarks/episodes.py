@@ -51,13 +51,10 @@ def _ring(**parts: Any) -> tfb.ReplayBuffer:
     return ring
 
 
-def _trajectories(length: int, max_length: int, **parts: Any) -> tfb.TrajectoryReplayBuffer:
-    """Returns a full buffer."""
-    buffer = tfb.TrajectoryReplayBuffer(
-        tf_loops.SPEC, _CAPACITY, max_length=max_length, num_envs=_CAPACITY // length, **parts
-    )
-    for step in _steps(length, buffer.num_envs):
-        buffer.add(step)
+def _trajectories(length: int, max_length: int) -> tfb.TrajectoryReplayBuffer:
+    buffer = tfb.TrajectoryReplayBuffer(tf_loops.SPEC, _CAPACITY, max_length=max_length)
+    for seed in range(60):
+        buffer.append_trajectory(w.flat(length, seed))
     return buffer
 
 
@@ -100,7 +97,7 @@ def endings() -> Rows:
 
 def trim() -> Rows:
     def case(buffer: tfb.TrajectoryReplayBuffer, trim: bool) -> Case:
-        return w.calls(lambda: buffer.sample_trajectories(32, trim=trim), 70 if trim else 10)
+        return w.calls(lambda: buffer.sample_trajectories(32, trim=trim), 10)
 
     yield ["Longest episode", "`max_length`", "Trimmed, µs", "Not trimmed, µs"]
     for length, max_length in ((100, 100), (100, 1000), (1000, 1000), (1000, 10_000)):

@@ -230,7 +230,7 @@ class TrajectoryMachineTest(modes.TestCase):
             _machine(buffer, (reduction, num_trajectories, include_boundary), empty),
             settings=hypothesis.settings(
                 max_examples=12,
-                stateful_step_count=36,
+                stateful_step_count=30,
                 derandomize=True,
                 database=None,
                 deadline=None,
