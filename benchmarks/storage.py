@@ -73,6 +73,7 @@ def memory() -> dict[str, str]:
         sizes = [f"{n / 1e9:.2f}" for n in (got["steps"] * 84 * 84, got["nbytes"], got["peak"])]
         cells = [game.title(), f"{got['steps']:,}", *sizes, f"{got['draw'] * 1e3:.1f}"]
         lines.append(f"| {' | '.join(cells)} |")
+        print(lines[-1], file=sys.stderr)  # Each takes a minute or so.
     return {"memory": "\n".join(lines)}
 
 
