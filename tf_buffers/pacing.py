@@ -108,10 +108,10 @@ class Pacing:
         runner: Runner,
         limiter: RateLimiter | None,
         is_open: tf.Variable,
-        may_be_queue: bool = True,
+        is_queue: bool,
     ):
         self.runner = runner
-        self._may_be_queue = may_be_queue
+        self._is_queue = is_queue
         self.limiter = limiter or RateLimiter(timeout=0)
         self._has_limiter = limiter is not None
         self._is_open = is_open
@@ -191,7 +191,7 @@ class Pacing:
             "steps that the queue's next items need. Add fewer at once, or raise capacity."
         )
         gate = self._gate(status, {WAIT: timeout, CLOSED: CLOSED_TO_ADDS, NEVER: never})
-        if not (self._may_be_queue or (is_paced and self.limiter.samples_per_insert)):
+        if not (self._is_queue or (is_paced and self.limiter.samples_per_insert)):
             return gate._replace(is_open=self._is_open)
         return gate if may_wait else gate._replace(timeout=0)
 

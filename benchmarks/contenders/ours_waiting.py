@@ -17,7 +17,7 @@ def buffer(**parts: object) -> tfb.ReplayBuffer:
 
 def _case(table: tfb.ReplayBuffer, ratio: int, staged: bool) -> w.Case:
     observer, batches = tfb.StagedObserver(table), iter(table.as_dataset(w.BATCH))
-    add, count = (observer, 8192) if staged else (table.add, 1024)
+    add, count = (observer, 2048) if staged else (table.add, 512)
     return exchange.case(add, observer.flush, w.unstack(w.pool()), batches, ratio, count)
 
 

@@ -63,7 +63,7 @@ def attempt(gate: Gate, body: Callable[[], Any]) -> tuple[tf.Tensor, Any]:
         with tf.control_dependencies(checks.require(gate.is_open.value(), gate.messages[CLOSED])):
             return tf.constant([GO], tf.float64), body()
     status = gate.judge()
-    return status, control.branch(tf.equal(status[0], GO), body, zeros)
+    return status, _branch(gate, tf.equal(status[0], GO), body, zeros)
 
 
 def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
@@ -86,7 +86,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
         start = [tf.constant(_FIRST_PAUSE), tf.zeros([], tf.float64), status, result]
         shapes = [x.shape for x in start[:3]] + [tf.nest.map_structure(lambda s: s.shape, specs)]
         *_, last, outcome = tf.while_loop(is_waiting, try_again, start, shapes, 1)
-        left = control.branch(tf.equal(last[0], WAIT), gate.give_up, lambda _: tf.constant(False))
+        left = _branch(gate, tf.equal(last[0], WAIT), gate.give_up, lambda _: tf.constant(False))
         counts = [part for i, name in enumerate(gate.labels, 2) for part in (name, last[i])]
         checked = []
         with tf.control_dependencies([left]):
@@ -95,9 +95,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
                 checked += checks.require(is_other, gate.messages[verdict], *counts)
         return tf.nest.map_structure(lambda tensor: checks.after(checked, tensor), outcome)
 
-    if gate.changes is None:  # A branch is one op, so it cannot use the variables of two servers.
-        return keep_trying(result)
-    return control.branch(tf.equal(status[0], GO), lambda: result, keep_trying)
+    return _branch(gate, tf.equal(status[0], GO), lambda: result, keep_trying)
 
 
 def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
@@ -124,6 +122,19 @@ def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> A
             None, None, " ".join([gate.messages[status[0]], *counts])
         )
     return result
+
+
+def _branch(
+    gate: Gate, condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[Any], Any]
+) -> Any:
+    """Is `control.branch`, but not as one op on a cluster.
+
+    One op cannot use the variables of two servers, and TensorFlow 2.15 cannot send it to one.
+    """
+    if gate.changes is not None and tf.DeviceSpec.from_string(gate.changes.device).job != "ps":
+        return control.branch(condition, then, otherwise)
+    first = control.trace(then)
+    return tf.cond(condition, first, lambda: otherwise(first.structured_outputs))
 
 
 def _wait_for_change(changes: tf.Variable | None, seen: float, until: float) -> None:

@@ -49,7 +49,12 @@ class Server:
     ) -> tf.Tensor:
         """Is `ReplayState.write`, for packed steps of envs numbered within the shard."""
         inputs = (envs, mask, priority, None, others, *map(_sendable, columns))
-        return self._run(lambda: self._global(self.state.write(*inputs, timed=timed, packed=True)))
+        # An old TensorFlow refuses the functions of a loop that waits, too, unless it is inlined.
+        may_wait = bool(self.state.pacing and self.state.pacing.limiter.samples_per_insert)
+        return self._run(
+            lambda: self._global(self.state.write(*inputs, timed=timed, packed=True)),
+            inline=_INLINES_DRAWS and may_wait,
+        )
 
     def read(self, ids: tf.Tensor, offsets: tf.Tensor | None, **options: Any) -> Sample:
         """Returns steps of this shard."""
