@@ -69,7 +69,7 @@ def waiters() -> str:
 
     rows = []
     for name, draw in {"Eager": eager, "In a graph": tf.function(eager)}.items():
-        wait(draw, 0)  # Traces.
+        wait(draw, 0.1)  # Traces.
         share = min(wait(draw, 1)[0] for _ in range(3))
         delays = [1e3 * wait(draw, rng.uniform(0.1, 0.15))[1] for _ in range(_WAKINGS)]
         rows.append([name, f"{share:.1%}", *(f"{d:.1f}" for d in np.percentile(delays, [50, 95]))])
