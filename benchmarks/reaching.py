@@ -1,0 +1,83 @@
+"""Measures `read`, `scan` and hindsight, and writes the table of docs/reaching.md.
+
+python -m benchmarks.reaching [--rounds=9]
+"""
+
+import argparse
+import contextlib
+import os
+import pathlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from benchmarks import memory_use, report
+from benchmarks.reaching_workload import BATCH, IMAGE
+from benchmarks.worker import Worker
+
+ROOT = pathlib.Path(__file__).resolve().parents[1]
+
+
+def fastest(rounds: int, *cases: tuple[Worker, str, dict[str, Any]]) -> list[float]:
+    """Returns the least microseconds of each case, over rounds in which they take turns."""
+    times = [
+        [worker.time(name, **options) for worker, name, options in cases] for _ in range(rounds)
+    ]
+    return np.min(times, 0).tolist()
+
+
+def scan_memory() -> tuple[int, int]:
+    """Returns the bytes of a full buffer, and the most that a first pass over it adds."""
+    import tensorflow as tf
+
+    import tf_buffers as tfb
+
+    buffer = tfb.ReplayBuffer(tf.TensorSpec(IMAGE, tf.uint8), 142_000)
+    while buffer.size() < buffer.capacity:
+        buffer.extend(np.ones((1000, *IMAGE), np.uint8))
+    before = memory_use.resident()
+    memory_use.reset_peak()
+    seen = sum(int(tf.reduce_sum(tf.cast(x[:, 0, 0, 0], tf.int32))) for x, _ in buffer.scan(BATCH))
+    assert seen == buffer.capacity
+    return buffer.nbytes, memory_use.peak() - before
+
+
+def main(rounds: int, peers_python: str) -> None:
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with (
+        contextlib.closing(Worker(sys.executable, "ours_reaching", environment)) as ours,
+        contextlib.closing(Worker(peers_python, "with_stable_baselines", environment)) as peer,
+    ):
+        beside, alone = fastest(rounds, *((ours, "read", {"image": x}) for x in (True, False)))
+        short, long, compiled, theirs = fastest(
+            rounds,
+            (ours, "hindsight", {"episode": 50}),
+            (ours, "hindsight", {"episode": 1000}),
+            (ours, "hindsight", {"episode": 50, "xla": True}),
+            (peer, "hindsight", {"episode": 50}),
+        )
+    rows = [
+        ("`read` of two small fields beside an image", beside, "with no image", alone),
+        ("Hindsight, episodes of 1,000", long, "episodes of 50", short),
+        ("Stable-Baselines3's `HerReplayBuffer`", theirs, "ours in `tf.function`", short),
+        ("Stable-Baselines3's `HerReplayBuffer`", theirs, "ours under XLA", compiled),
+    ]
+    nbytes, added = scan_memory()
+    lines = [
+        f"| A batch of {BATCH} | µs | Compared with | µs | Ratio |",
+        "| --- | --- | --- | --- | --- |",
+        *(f"| {a} | {x:.0f} | {b} | {y:.0f} | **{x / y:.2f}** |" for a, x, b, y in rows),
+        f"\nA `scan({BATCH})` of {nbytes / 1e9:.1f} GB of images raises the process's peak memory "
+        f"by **{added / 1e6:.0f} MB**.\n",
+        report.setup(ours.versions | peer.versions),
+    ]
+    print(*lines, sep="\n")
+    report.fill(ROOT / "docs" / "reaching.md", speed="\n".join(lines))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="the runs of each case")
+    parser.add_argument("--peers-python", default=str(ROOT / ".venv-peers/bin/python"))
+    main(**vars(parser.parse_args()))
