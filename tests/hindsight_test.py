@@ -99,6 +99,16 @@ class HindsightTest(modes.TestCase):
         relabelled = {pair for pair in drawn[0] if pair[1] != _TRUE_GOAL}
         self.assertEqual(relabelled, {(2, 3), (2, 4), (3, 4), (5, 6), (7, 8), (7, 9), (8, 9)})
 
+    def test_a_large_buffer_takes_a_reward_fn_that_xla_cannot_compile(self):
+        def reward_fn(achieved, goal):
+            return tf.strings.to_number(tf.strings.as_string(_both(achieved, goal)))
+
+        reader = tfb.HindsightReader(reward_fn, 0.5, probability=1)
+        buffer = tfb.ReplayBuffer(_SPEC, 10_000, reader=reader)
+        buffer.extend(_steps([1, 2], [0, 2]))
+        data = tf.function(lambda: buffer.sample(3).data, autograph=False)()
+        self.assertAllEqual(data.reward, [202] * 3)
+
     def test_nested_goals_of_which_the_achieved_is_no_observation(self):
         goal = {"x": _REAL, "y": tf.TensorSpec([2], tf.int32)}
         buffer = _buffer(

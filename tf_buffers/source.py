@@ -93,7 +93,7 @@ class Source(abc.ABC):
             raise TypeError(
                 "values must be a dict from the names or tuple paths of fields to their new "
                 f"values, such as {{'reward': rewards}}, but got {type(values).__name__} "
-                f"{'that is empty' * (values == {})}".rstrip()
+                f"{'that is empty' * isinstance(values, Mapping)}".rstrip()
             )
         selection = Selection(self._fields, list(values), "values")
         ids, offsets = _reach_arguments(ids, offsets)
