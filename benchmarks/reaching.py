@@ -1,6 +1,6 @@
 """Measures `read`, `scan` and hindsight, and writes the table of docs/reaching.md.
 
-python -m benchmarks.reaching [--rounds=9]
+python -m benchmarks.reaching [--rounds=150]
 """
 
 import argparse
@@ -78,6 +78,6 @@ def main(rounds: int, peers_python: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="the runs of each case")
+    parser.add_argument("--rounds", type=int, default=150, help="the runs of each case")
     parser.add_argument("--peers-python", default=str(ROOT / ".venv-peers/bin/python"))
     main(**vars(parser.parse_args()))

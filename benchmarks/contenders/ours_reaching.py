@@ -17,7 +17,7 @@ def read(image: bool) -> Case:
     buffer = tfb.ReplayBuffer({name: field[0, ...] for name, field in steps.items()}, 10_000)
     ids = tf.constant(np.random.default_rng(0).choice(buffer.extend(steps), (100, r.BATCH)))
     return tf_loops.summing(
-        lambda turn: buffer.read(ids[turn % 100], fields=["reward", "value"]).data, 2000, False
+        lambda turn: buffer.read(ids[turn % 100], fields=["reward", "value"]).data, 50, False
     )
 
 
@@ -38,4 +38,4 @@ def hindsight(episode: int, xla: bool = False) -> Case:
     reader = tfb.HindsightReader(reward_fn, 0.98)
     buffer = tfb.ReplayBuffer(spec, r.CAPACITY, num_envs=r.ENVS, reader=reader)
     buffer.extend(steps)
-    return tf_loops.summing(lambda _: buffer.sample(r.BATCH).data[:5], 500, xla)
+    return tf_loops.summing(lambda _: buffer.sample(r.BATCH).data[:5], 20, xla)

@@ -35,7 +35,7 @@ def hindsight(episode: int) -> Case:
         buffer.add(now, then, actions, -np.ones(r.ENVS), dones, [{}] * r.ENVS)
 
     def run() -> None:
-        for _ in range(200):
+        for _ in range(10):
             buffer.sample(r.BATCH)
 
-    return run, 200
+    return run, 10
