@@ -1,6 +1,6 @@
-"""Uses one buffer hard from many threads, and fails on a torn row, lost add, hang or leak.
+"""Uses one buffer hard from many threads, and fails on a torn row or edit, lost add, hang or leak.
 
-python -m benchmarks.soak [--steps=1000000] [--seed=0]
+python -m benchmarks.soak [--steps=1000000] [--seed=0] [--storage]
 """
 
 import argparse
@@ -19,11 +19,15 @@ import tensorflow as tf
 import tf_buffers as tfb
 from benchmarks import memory_use
 
-WRITERS, EPISODE, WINDOW = 4, 50, 3
+WRITERS, EPISODE, WINDOW, EDIT = 4, 50, 3, 10
 SPEC = {
     "step_type": tf.TensorSpec([], tf.int32),
     "number": tf.TensorSpec([], tf.int64),
     "wide": tf.TensorSpec([200], tf.int32),  # A column of its own, so a write of its own.
+    "far": tf.TensorSpec([50], tf.int32),  # On disk, with --storage.
+    # An edit gives one value to both of these, in a run of EDIT steps.
+    "label": tf.TensorSpec([], tf.int64),
+    "wide_label": tf.TensorSpec([200], tf.int32),
 }
 
 
@@ -35,30 +39,46 @@ def make_steps(env: int, first: int, count: int) -> dict[str, np.ndarray]:
         "step_type": np.select([times % EPISODE == 0, times % EPISODE == EPISODE - 1], [0, 2], 1),
         "number": numbers,
         "wide": np.broadcast_to(numbers.astype(np.int32)[:, None], (count, 200)),
+        "far": np.broadcast_to(numbers.astype(np.int32)[:, None], (count, 50)),
+        **make_labels(np.zeros(count, np.int64)),
     }
+
+
+def make_labels(labels: np.ndarray) -> dict[str, np.ndarray]:
+    return {"label": labels, "wide_label": np.repeat(labels.astype(np.int32)[..., None], 200, -1)}
+
+
+def check_rows(data: dict[str, tf.Tensor]) -> None:
+    for name in ("wide", "far"):
+        assert np.all(data[name].numpy() == data["number"].numpy()[..., None]), "A torn row."
+    assert np.all(data["wide_label"].numpy() == data["label"].numpy()[..., None]), "Half an edit."
 
 
 def check_windows(data: dict[str, tf.Tensor]) -> None:
     numbers = data["number"].numpy()
-    assert np.all(data["wide"].numpy() == numbers.astype(np.int32)[..., None]), "A torn row."
     assert np.all(np.diff(numbers) == WRITERS), "A window of steps that do not follow."
     assert np.all(np.ptp(numbers // WRITERS // EPISODE, axis=1) == 0), "A window of two episodes."
+    check_rows(data)
+    is_one_edit = np.diff(numbers // WRITERS // EDIT) == 0
+    assert np.all(np.diff(data["label"].numpy())[is_one_edit] == 0), "An edit of some steps only."
 
 
 class Soak:
-    """Four writers, two readers, and one thread that saves and clears."""
+    """Four writers, two readers, an editor, and one thread that saves and clears."""
 
-    def __init__(self, seed: int, directory: str):
+    def __init__(self, seed: int, directory: str, storage: bool):
         parts = {"reader": tfb.WindowReader(WINDOW), "sampler": tfb.PrioritizedSampler()}
+        kept = {"wide": tfb.Compressed(), "far": tfb.OnDisk(directory)} if storage else None
         self.buffer, self._copy = (
-            tfb.ReplayBuffer(SPEC, 8000, num_envs=WRITERS, seed=seed, **parts) for _ in range(2)
+            tfb.ReplayBuffer(SPEC, 8000, num_envs=WRITERS, seed=seed, storage=choice, **parts)
+            for choice in (kept, None)
         )
         self._dataset = self.buffer.as_dataset(64).prefetch(2)
         self._batches = iter(self._dataset)
         self._directory = directory
         self._rngs = [np.random.default_rng([seed, thread]) for thread in range(WRITERS + 1)]
         self.written = [0] * WRITERS
-        self.counts = dict.fromkeys(["samples", "batches", "saves"], 0)
+        self.counts = dict.fromkeys(["samples", "batches", "edits", "saves"], 0)
 
     def run(self, steps: int) -> None:
         """Has each writer add its share of `steps` more, while the others keep busy."""
@@ -75,7 +95,8 @@ class Soak:
                     if "nothing to draw" not in error.message:
                         raise
 
-        others = {"samples": self._sample, "batches": self._next_batch, "saves": self._save}
+        works = (self._sample, self._next_batch, self._edit, self._save)
+        others = dict(zip(self.counts, works, strict=True))
         with concurrent.futures.ThreadPoolExecutor(WRITERS + len(others)) as pool:
             busy = [pool.submit(until_done, *pair) for pair in others.items()]
             try:
@@ -103,6 +124,14 @@ class Soak:
     def _next_batch(self) -> None:
         check_windows(next(self._batches)[0])
 
+    def _edit(self) -> None:
+        data, info = self.buffer.sample(32)
+        offsets = np.arange(EDIT) - data["number"].numpy()[:, :1] // WRITERS % EDIT
+        # A run whose end is yet to come would later get steps without the label.
+        ids = np.where(self.buffer.read(info.ids, offsets).info.mask[:, -1], info.ids, -1)
+        labels = np.repeat(32 * self.counts["edits"] + np.arange(32)[:, None], EDIT, 1)
+        self.buffer.update(ids, make_labels(labels), offsets)
+
     def _save(self) -> None:
         time.sleep(0.2)
         self.buffer.save(self._directory)
@@ -110,7 +139,7 @@ class Soak:
         data, info = self._copy.gather_all()
         numbers, mask = data["number"].numpy(), info.mask.numpy()
         assert np.all((np.diff(numbers) == WRITERS) | ~mask[:, 1:]), "A save with a step missing."
-        assert np.all(data["wide"].numpy() == numbers.astype(np.int32)[..., None]), "A torn save."
+        check_rows(data)
         self.buffer.clear()
 
 
@@ -123,11 +152,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=lambda text: int(float(text)), default=10**6)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--storage", action="store_true", help="use Compressed and OnDisk")
     arguments = parser.parse_args()
     rounds = max(arguments.steps // 100_000, 4)
     traces, resident = [], []
     with tempfile.TemporaryDirectory() as directory:
-        soak = Soak(arguments.seed, directory)
+        soak = Soak(arguments.seed, directory, arguments.storage)
         for _ in range(rounds):
             faulthandler.dump_traceback_later(120, exit=True)  # A hang shows every thread.
             soak.run(arguments.steps // rounds)

@@ -14,8 +14,13 @@ class SoakTest(absltest.TestCase):
     def test_a_million_steps_under_load(self):
         result = json.loads(processes.run("-m", "benchmarks.soak", cwd=processes.ROOT))
         self.assertGreaterEqual(result["steps"], 10**6)
-        for work in ("samples", "batches", "saves"):
+        for work in ("samples", "batches", "edits", "saves"):
             self.assertGreater(result[work], 5, work)
+
+    def test_compressed_and_on_disk_under_load(self):
+        arguments = ("-m", "benchmarks.soak", "--storage", "--steps=1e5")
+        result = json.loads(processes.run(*arguments, cwd=processes.ROOT))
+        self.assertGreaterEqual(result["steps"], 10**5)
 
 
 if __name__ == "__main__":
