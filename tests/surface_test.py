@@ -34,7 +34,7 @@ def _describe(thing):
     """Returns the arguments of a function, or of a class and each of its methods."""
     if not inspect.isclass(thing):
         return {"()": _arguments(thing)}
-    if hasattr(thing, "_fields"):
+    if issubclass(thing, tuple):
         return {"()": [[name, "POSITIONAL_OR_KEYWORD", None] for name in thing._fields]}
     members = {"()": _arguments(thing.__init__)}
     for cls in thing.__mro__[::-1]:

@@ -73,11 +73,12 @@ class ReplayState(Engine):
             self.needs += ", with a priority above 0"
         if isinstance(self.sampler, Queue):
             self.needs += ", for each item of a full batch that is unread"
-        # An epoch would sort the whole capacity, and a user's function might not compile.
-        self.compiles_draws = not (
+        # A plain draw is so few ops that launching XLA costs more. An epoch would sort the whole
+        # capacity, and a user's function might not compile.
+        is_many_ops = is_prioritized or rule.takes_terminal or self.steps.lookback > 0
+        self.compiles_draws = is_many_ops and not (
             isinstance(self.sampler, Epochs | Queue) or config.reader._is_random
         )
-        self._compiles_writes = is_prioritized and self._rank is None
 
     @traced
     def write(
@@ -138,7 +139,7 @@ class ReplayState(Engine):
                 [] if receipt is not None else self.steps.check_continues(envs, given, mask, timed)
             )
             with tf.control_dependencies(checked):
-                ids = self.runner.compiled(store, zeros) if self._compiles_writes else store()
+                ids = store()
             if overwrites:
                 self.counters.add(rejected=tf.reduce_sum(self._first_unread() - first_unread))
             if invalid is not None:
