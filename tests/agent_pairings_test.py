@@ -170,7 +170,9 @@ class TableTest(Case):
                     eagerly = True
 
     def check_refusal(self, agent, buffer):
-        with self.assertRaisesRegex(ValueError, r"trains on .* gives .* Use \w+Reader"):
+        needs_episodes = type(agent).__name__ == "ReinforceAgent"
+        fix = "a TrajectoryReplayBuffer" if needs_episodes else r"\w+Reader"
+        with self.assertRaisesRegex(ValueError, f"trains on .* gives .* Use {fix}"):
             self.learner(agent, buffer)
         if isinstance(agent, CategoricalDqnAgent) and isinstance(buffer.reader, tfb.NStepReader):
             return  # C51 alone does not check its own sequence length.

@@ -62,8 +62,8 @@ class DocsTest(parameterized.TestCase):
             for block in _blocks(page, "gin"):
                 (directory / "block.gin").write_text(block)
                 gin_files.parse(directory / "block.gin", [])
-            for line in "".join(_blocks(page, "sh")).splitlines():
-                program, *arguments = shlex.split(line, comments=True)
+            for line in "".join(_blocks(page, "sh")).replace("\\\n", "").splitlines():
+                program, *arguments = shlex.split(re.sub(r"^(\w+=\S+ +)+", "", line), comments=True)
                 if program == "tf-buffers":
                     main._parser().parse_args(arguments)
                 elif program == "make":
