@@ -3,7 +3,8 @@
 #   make train         solve CartPole; takes CONFIG=, ROOT_DIR= and ARGS=
 #   make test          run the tests on the newest TensorFlow; takes ARGS=
 #   make test-long     run the rest: whole programs, clusters, and sweeps over parts
-#   make test-oldest   run both sets on TensorFlow 2.15, with Reverb (Linux, Python 3.10 or 3.11)
+#   make test-oldest   run both sets on TensorFlow 2.15, with Reverb (Linux, Python 3.10 or 3.11);
+#                      SWEEPS= adds the slowest
 #   make lint          ruff and mypy
 #   make bench         time this library beside its peers
 #   make bench-NAME    run just benchmarks/NAME.py, such as bench-storage
@@ -17,6 +18,10 @@ ROOT_DIR ?= runs/$(basename $(notdir $(CONFIG)))
 LONG = agent_pairings combinations docs examples faults learner_cluster sharded sharded_failure \
 	soak state_machine train trajectory_machine
 LONG_TESTS = $(LONG:%=tests/%_test.py) $(wildcard tests/*_example_test.py tests/*_long_test.py)
+# Learning, and sweeps over parts. They take longest, so by default only the newest runs them.
+SWEEPS = $(patsubst %,tests/%_test.py,combinations examples soak state_machine train trajectory_machine) \
+	$(wildcard tests/*_example_test.py) tests/agent_pairings_test.py::TableTest \
+	tests/no_copies_long_test.py::NoCopiesTest::test_draws
 
 PYTEST = -m pytest -n 2 --dist worksteal
 PIP_INSTALL = $(@D)/bin/python -m pip install --disable-pip-version-check --quiet
@@ -33,7 +38,7 @@ test-long: .venv/.test
 	.venv/bin/python $(PYTEST) $(LONG_TESTS) $(ARGS)
 
 test-oldest: .venv-oldest/.test
-	env -u TF_USE_LEGACY_KERAS .venv-oldest/bin/python $(PYTEST) $(ARGS)
+	env -u TF_USE_LEGACY_KERAS .venv-oldest/bin/python $(PYTEST) $(SWEEPS:%=--deselect=%) $(ARGS)
 
 lint: .venv-lint/.tools
 	.venv-lint/bin/ruff check .

@@ -89,7 +89,7 @@ class DocsTest(parameterized.TestCase):
 
     def test_the_reference_gives_the_true_signatures(self):
         checked = set()
-        for section in _REFERENCE.split("\n## "):
+        for section in _REFERENCE.split("\n## ")[1:]:
             title = section.partition("\n")[0]
             owners = _BUFFERS if title == "Every buffer" else [getattr(tfb, title, None)]
             # A signature opens a paragraph, or stands in the first cell of a row.

@@ -113,7 +113,8 @@ def _unseeded():
         buffer = tfb.ReplayBuffer(tf.TensorSpec([]), 1000, sampler=tfb.EpochSampler())
         buffer.exclusive(tf.function(lambda b=buffer: b.extend(tf.range(1000.0)), jit_compile=True))
         mapped = tf.data.Dataset.range(1).repeat().map(lambda _, b=buffer: tuple(b.sample(8)))
-        draws.append([next(iter(mapped))[0], next(iter(buffer.as_dataset(8)))[0]])
+        # The plain dataset comes last, since TensorFlow lets it read ahead.
+        draws.append([next(iter(buffer.as_dataset(8)))[0], next(iter(mapped))[0]])
     np.testing.assert_array_equal(*draws)
     assert len(np.unique(draws[0][0])) == 8
 
