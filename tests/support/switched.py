@@ -40,12 +40,18 @@ SWITCHES = {
 }
 
 
+def _whole_and_portions(buffer):
+    whole = buffer.sample_trajectories(2)
+    with tf.control_dependencies([whole.info.ids]):  # A v1 graph has no other order.
+        return whole, buffer.sample_trajectories_portion(2)
+
+
 def _trajectories(sampler):
     return registry.Entry(
         tfb.TrajectoryReplayBuffer,
         {"max_length": 4, "sampler": sampler, "writer": tfb.MaxValueWriter(), "seed": 0},
         lambda make: make(registry.SPEC, 8),
-        draw=lambda buffer: (buffer.sample_trajectories(2), buffer.sample_trajectories_portion(2)),
+        draw=_whole_and_portions,
     )
 
 
