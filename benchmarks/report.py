@@ -47,7 +47,7 @@ def headlines(results: list[Timed], rows: list[tuple[str, str]]) -> str:
 
 
 def sweeps(results: list[Timed]) -> str:
-    sizes = sorted({size for _, times in results for size in times})
+    sizes = sorted({size for _, times in results for size in times}, key=lambda s: (len(s), s))
     rows = [[name, *(_number(t[s]) if s in t else "" for s in sizes)] for name, t in results]
     return _table(["Microseconds", *sizes], rows)
 

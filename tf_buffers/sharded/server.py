@@ -59,7 +59,8 @@ class Server:
     def read(self, ids: tf.Tensor, offsets: tf.Tensor | None, **options: Any) -> Sample:
         """Returns steps of this shard."""
         return self._run(
-            lambda: self._renamed(self.state.read(self._local(ids), offsets, **options))
+            lambda: self._renamed(self.state.read(self._local(ids), offsets, **options)),
+            inline=_INLINES_DRAWS,
         )
 
     def update(self, ids: tf.Tensor, *offsets_and_values: Any, **options: Any) -> tf.Tensor:
@@ -70,7 +71,9 @@ class Server:
 
     def extent(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the extents of steps of this shard."""
-        return self._fetch(lambda: self.state.extent(self._local(ids)), outer_rank=1)
+        return self._fetch(
+            lambda: self.state.extent(self._local(ids)), outer_rank=1, inline=_INLINES_DRAWS
+        )
 
     def held_ids(self) -> tuple[tf.Tensor, ...]:
         """Returns the runs of ids of the shard's envs."""
@@ -79,7 +82,7 @@ class Server:
             firsts, counts, strides = self.state.held_ids()
             return self._global(firsts), counts, strides * self._num_shards
 
-        return self._fetch(held_ids, outer_rank=1)
+        return self._fetch(held_ids, outer_rank=1, inline=_INLINES_DRAWS)
 
     def census(self) -> Census:
         """Returns what the shard holds now."""
