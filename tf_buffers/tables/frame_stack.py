@@ -100,6 +100,7 @@ class StackedSteps(Steps):
         self.lookback = stack.depth - 1
         self._index = index
         self._stack = stack
+        self._is_local = tf.DeviceSpec.from_string(variables.device).job in (None, "localhost")
         may_compile = bool(storage) and is_host(variables.device) and tf.test.is_built_with_xla()
         self._compilations_left = _MOST_COMPILED if may_compile else 0
 
@@ -124,7 +125,8 @@ class StackedSteps(Steps):
     def check_continues(
         self, envs: tf.Tensor | None, leaves: list[tf.Tensor], mask: masks.Mask, timed: bool
     ) -> list[tf.Operation]:
-        if checks.in_xla():
+        # A parameter server on TensorFlow 2.15 refuses a function with this branch in it.
+        if checks.in_xla() or not self._is_local:
             return []
         envs = self._index.envs() if envs is None else envs
         oldest, end = self._index.bounds()
