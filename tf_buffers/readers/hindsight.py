@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gin
 import tensorflow as tf
@@ -19,15 +19,6 @@ from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.index import Positions
 from tf_buffers.tables.starts import StartRule
 from tf_buffers.tables.step_items import StepItems
-
-
-class _Unscored(NamedTuple):
-    """Transitions that have their new goals, where `relabels`, but still their old rewards."""
-
-    transitions: NStepTransition
-    relabels: tf.Tensor
-    achieved: Nest
-    goal: Nest
 
 
 @gin.configurable(module="tf_buffers")
@@ -96,16 +87,9 @@ class HindsightReader(Reader):
     def _read(
         self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
     ) -> tuple[Nest, tf.Tensor]:
-        if stream is None:
-            return nstep.transitions(items, at, valid, 1, self.gamma)
-        unscored, mask = self._relabel(items, at, valid, stream)
-        return self._score(unscored), mask
-
-    def _relabel(
-        self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream
-    ) -> tuple[_Unscored, tf.Tensor]:
-        """Is all of a draw but the user's function, which might not compile."""
         stored, mask = nstep.transitions(items, at, valid, 1, self.gamma)
+        if stream is None:
+            return stored, mask
         steps, shape = items.steps, tf.shape(at.step)
         first, end = items.episode_of(at, needs_first=self.strategy == "episode")
         relabels = masks.both(valid, at.step + 1 < end)
@@ -134,18 +118,14 @@ class HindsightReader(Reader):
 
             return nests.replace(observation, self.desired_key[1:], relabelled)
 
-        relabelled = stored._replace(
+        data = stored._replace(
             observation=with_goal(stored.observation),
             next_observation=with_goal(stored.next_observation),
         )
-        return _Unscored(relabelled, relabels, achieved, goal), mask
-
-    def _score(self, unscored: _Unscored) -> NStepTransition:
-        data, relabels, achieved, goal = unscored
         reward, discount = self._outcome(achieved, goal, data)
         if discount is not None:
-            data = data._replace(discount=_choose(relabels, discount, data.discount))
-        return data._replace(reward=_choose(relabels, reward, data.reward))
+            data = data._replace(discount=choose(discount, data.discount))
+        return data._replace(reward=choose(reward, data.reward)), mask
 
     def _outcome(
         self, achieved: Nest, goal: Nest, stored: NStepTransition
