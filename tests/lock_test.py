@@ -3,6 +3,8 @@
 import gc
 import os
 import re
+import signal
+import threading
 import unittest
 
 from support import modes, steps
@@ -66,6 +68,45 @@ class LockTest(modes.TestCase):
             _loop(2000, lambda _: _torn(buffer.sample(8).data)),
         )
         self.assertEqual((torn, buffer.num_adds()), (0, 2301))
+
+    @parameterized.parameters("eager", "graph", "exclusive")
+    def test_a_second_caller_may_come_while_the_first_is_inside(self, second):
+        for _ in range(3):
+            self._add_beside(second)
+
+    def _add_beside(self, second):
+        buffer, begun = tfb.ReplayBuffer(_TRIPLE, 4), threading.Event()
+        block = [tf.tile(field[None], [50, 1]) for field in _triple(-1)]
+        compiled = _loop(200, _adding(buffer), jit_compile=True)
+        add_200 = {
+            "eager": lambda: [buffer.add(_triple(i)) for i in range(200)],
+            "graph": _loop(200, _adding(buffer)),
+            "exclusive": lambda: buffer.exclusive(compiled),
+        }[second]
+
+        def first():
+            torn = 0
+            for _ in range(300):
+                buffer.extend(block)
+                torn += _torn(buffer.sample(8).data)
+                begun.set()
+            return torn
+
+        torn, _ = run_together(first, lambda: (begun.wait(), add_200()))
+        self.assertEqual((torn, buffer.num_adds()), (0, 300 * 50 + 200))
+
+    @unittest.skipUnless(hasattr(signal, "SIGUSR1"), "needs a signal of its own")
+    def test_a_signal_that_comes_during_an_add_may_save(self):
+        buffer, copy = (tfb.ReplayBuffer(tf.TensorSpec([1000]), 5000) for _ in range(2))
+        block, directory, saved = tf.ones([5000, 1000]), self.get_temp_dir(), []
+        buffer.extend(block)
+        before = signal.signal(signal.SIGUSR1, lambda *_: saved.append(buffer.save(directory)))
+        self.addCleanup(signal.signal, signal.SIGUSR1, before)
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGUSR1]).start()
+        while not saved:
+            buffer.extend(block)
+        copy.restore(directory)
+        self.assertEqual(copy.size(), 5000)
 
     def test_the_result_of_add_waits_for_every_write_in_a_session(self):
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:

@@ -10,7 +10,8 @@ from tf_buffers.ops import control
 from tf_buffers.ops.checks import in_xla
 from tf_buffers.runtime import waiting
 from tf_buffers.runtime.lock import Lock
-from tf_buffers.runtime.traces import Trace, Traces
+from tf_buffers.runtime.traces import Outside, Trace, Traces
+from tf_buffers.runtime.variables import is_host
 
 _Result = TypeVar("_Result")
 
@@ -63,11 +64,11 @@ class Runner:
         self.device = device
         self.xla_refusal = xla_refusal
         with tf.init_scope(), self.placed():
-            self.lock = Lock()
+            self.lock = Lock(is_shared=not is_host(device or ""))
         self.compiles = False
         self._num_compiled = 0
         self._traces: dict[Hashable, Traces] = {}
-        self._eager_gates: dict[tf.Graph, list[Any]] = {}
+        self._outsides: dict[tf.Graph, Outside] = {}  # Of the eager calls now being traced.
 
     def placed(self) -> Any:
         """Returns the scope that puts ops on the buffer's device."""
@@ -79,18 +80,17 @@ class Runner:
         With a `gate` it waits, outside the lock, until that lets it. XLA never waits.
         """
         if gate is None or in_xla():
-            return self.lock.hold(body)
-        return self.gated(gate, lambda: self.lock.hold(lambda: waiting.attempt(gate, body)))
+            return self._hold(body)
+        return self.gated(gate, lambda: self._hold(lambda: waiting.attempt(gate, body)))
 
     def gated(self, gate: waiting.Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
         """Returns the result of `try_once` once its status says that it went ahead."""
         if tf.executing_eagerly():
             return waiting.wait_eagerly(gate, try_once)
-        if (waits := self._eager_gates.get(tf.compat.v1.get_default_graph())) is None:
+        if (outside := self._outside()) is None:
             return waiting.wait_in_graph(gate, try_once)
-        # This is the trace of an eager call, which makes one attempt and leaves the rest to Python.
-        status, result = try_once()
-        waits += [gate, status]
+        outside.gate = gate
+        outside.status, result = try_once()
         return result
 
     def compiled(self, body: Callable[[], _Result], *sized: Any) -> _Result:
@@ -131,11 +131,21 @@ class Runner:
         if self.lock.is_reentered():
             return method(owner, *map(_as_input, inputs), **options)
         sizes = tuple([v if v is None or type(v) is int else _shape(v) for v in inputs])
-        key = (method, *[len(s) if type(s) is tuple else s and 0 for s in sizes], *options.items())
+        ranks = [len(s) if type(s) is tuple else s and 0 for s in sizes]
+        key = (method, self.lock.is_shared, *ranks, *options.items())
         if (traces := self._traces.get(key)) is None:
             trace = functools.partial(self._trace, method, owner, options)
             traces = self._traces.setdefault(key, Traces(trace))
         return traces(inputs, sizes)
+
+    def _outside(self) -> Outside | None:
+        return self._outsides.get(tf.compat.v1.get_default_graph())
+
+    def _hold(self, body: Callable[[], _Result]) -> _Result:
+        if (outside := self._outside()) is None or not outside.may_lock:
+            return self.lock.hold(body)
+        outside.lock = self.lock
+        return body()
 
     def _run_in_graph(
         self, method: Callable[..., Any], owner: Any, inputs: tuple, options: dict[str, Any]
@@ -158,21 +168,21 @@ class Runner:
     def _trace(
         self, method: Callable[..., Any], owner: Any, options: dict[str, Any], inputs: Sequence[Any]
     ) -> Trace:
-        waits: list[Any] = []  # A gate and its status, if the method has one.
+        # Python would hold a shared lock for longer, since it must wait for its own global one.
+        outside = Outside(may_lock=not self.lock.is_shared)
 
         def call(*tensors: tf.Tensor) -> Any:
             given, graph = iter(tensors), tf.compat.v1.get_default_graph()
             values = [next(given) if isinstance(v, tf.TensorSpec) else v for v in inputs]
-            self._eager_gates[graph] = waits
+            self._outsides[graph] = outside
             try:
                 result = method(owner, *values, **options)
             finally:
-                del self._eager_gates[graph]
-            return (waits[1], result) if waits else result
+                del self._outsides[graph]
+            return result if outside.gate is None else (outside.status, result)
 
         signature = [value for value in inputs if isinstance(value, tf.TensorSpec)]
-        function = self._concrete(call, method.__name__, *signature)
-        return Trace(function, waits[0] if waits else None)
+        return Trace(self._concrete(call, method.__name__, *signature), outside)
 
     def _concrete(self, call: Callable[..., Any], name: str, *signature: tf.TensorSpec) -> Any:
         def placed(*tensors: tf.Tensor) -> Any:

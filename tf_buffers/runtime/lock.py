@@ -33,9 +33,16 @@ _REENTERED = (
 
 
 class Lock:
-    """A `tf.CriticalSection` that is safe to build atomic calls on."""
+    """A `tf.CriticalSection` that is safe to build atomic calls on.
 
-    def __init__(self) -> None:
+    TensorFlow grants its mutex on another thread, which can take half of a small call's time. So
+    while only Python uses the lock, from one thread at a time, a Python lock stands in for it.
+
+    Attributes:
+        is_shared: whether the mutex is in use. Once a graph or a second caller needs it, it stays.
+    """
+
+    def __init__(self, is_shared: bool) -> None:
         global _process
         _process = _process or os.getpid()
         _refuse_fork()
@@ -47,6 +54,9 @@ class Lock:
         # Sections made eagerly without a shared name all share one mutex.
         self._section = tf.CriticalSection(name="lock", shared_name=name)
         self._mutex = tf.raw_ops.MutexV2(shared_name=name)  # The section's own.
+        self.is_shared = is_shared
+        self._stand_in = threading.RLock()
+        self._is_busy = False  # Only a hint that the stand-in is taken.
         self._thread = threading.local()
         self._lock_free: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -57,10 +67,32 @@ class Lock:
         try:
             self._thread.holds = True
             if tf.executing_eagerly():
-                return self._hold_eagerly(body)
+                return self.hold_eagerly(body)
+            self._share()
             return self._hold_in_graph(body)
         finally:
             self._thread.holds = False
+
+    def hold_eagerly(self, body: Callable[[], _Result]) -> _Result:
+        """Is `hold` for a `body` that runs ops now, and never asks for the lock itself."""
+        if not self.is_shared and tf.config.experimental.get_synchronous_execution():
+            try:
+                self._is_busy = True
+                with self._stand_in:
+                    if not self.is_shared:
+                        return body()
+            finally:
+                self._is_busy = False
+        self._share()
+        # The mutex is held while this tensor lives. `execute` keeps it in a local variable,
+        # which any traceback from `body` would keep alive, so here it is in a list.
+        held = []
+        try:
+            held.append(tf.raw_ops.MutexLock(mutex=self._mutex))
+            return body()
+        finally:
+            while held:
+                tf.raw_ops.ConsumeMutexLock(mutex_lock=held.pop())
 
     def is_reentered(self) -> bool:
         """Returns whether this thread holds the lock, or raises if a call could only hang.
@@ -70,6 +102,8 @@ class Lock:
         """
         _refuse_fork()
         if not getattr(self._thread, "holds", False):
+            if self._is_busy:  # The caller is another thread, or a signal's handler.
+                self._share()
             return False
         if tf.config.functions_run_eagerly() and tf.executing_eagerly():
             return True
@@ -87,16 +121,10 @@ class Lock:
             raise ValueError(_REENTERED)
         self._lock_free.add(function)
 
-    def _hold_eagerly(self, body: Callable[[], _Result]) -> _Result:
-        # The mutex is held while this tensor lives. `execute` keeps it in a local variable,
-        # which any traceback from `body` would keep alive, so here it is in a list.
-        held = []
-        try:
-            held.append(tf.raw_ops.MutexLock(mutex=self._mutex))
-            return body()
-        finally:
-            while held:
-                tf.raw_ops.ConsumeMutexLock(mutex_lock=held.pop())
+    def _share(self) -> None:
+        if not self.is_shared:
+            with self._stand_in:
+                self.is_shared = True
 
     def _hold_in_graph(self, body: Callable[[], _Result]) -> _Result:
         graph = tf.compat.v1.get_default_graph()

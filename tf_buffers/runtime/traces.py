@@ -1,5 +1,6 @@
 """The graph functions that eager calls run."""
 
+import dataclasses
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,23 +11,41 @@ import tensorflow as tf
 from tf_buffers import tf_internals
 from tf_buffers.inputs.fields import Fields
 from tf_buffers.runtime import waiting
+from tf_buffers.runtime.lock import Lock
 
 # A call that comes this often in a row with the same sizes gets a trace for just those.
 _STREAK = 64
 _MOST_SIZED_TRACES = 4
 
 
+@dataclasses.dataclass
+class Outside:
+    """What the graph of an eager call leaves to Python. Tracing fills it in.
+
+    Attributes:
+        may_lock: whether Python should take any lock.
+        lock: what to hold while the graph runs.
+        gate: what the call waits for. The graph makes one attempt.
+        status: of that attempt.
+    """
+
+    may_lock: bool
+    lock: Lock | None = None
+    gate: waiting.Gate | None = None
+    status: tf.Tensor | None = None
+
+
 class Trace:
     """A concrete function, called at a fraction of the usual cost in Python.
 
     Args:
-        function: returns a result; with a `gate`, the status of one attempt and its result.
-        gate: what the call waits for.
+        function: returns a result; with a gate, the status of one attempt and its result.
+        outside: what it leaves to this class.
     """
 
-    def __init__(self, function: Any, gate: waiting.Gate | None):
+    def __init__(self, function: Any, outside: Outside):
         self._function = function  # TensorFlow forgets a function that nothing refers to.
-        self._gate = gate
+        self._lock, self._gate = outside.lock, outside.gate
         self._call = tf_internals.direct_call(function)
         specs = tf.nest.map_structure(
             lambda t: tf.TensorSpec([], t.dtype), function.structured_outputs
@@ -42,7 +61,9 @@ class Trace:
         return waiting.wait_eagerly(self._gate, lambda: self._run(inputs))
 
     def _run(self, inputs: list[Any]) -> Any:
-        return self._outputs.pack(self._call(inputs))
+        if self._lock is None:
+            return self._outputs.pack(self._call(inputs))
+        return self._outputs.pack(self._lock.hold_eagerly(lambda: self._call(inputs)))
 
 
 class Traces:
