@@ -81,10 +81,10 @@ class Variables:
             saved_as: the name of its array, if a save keeps it whole.
             lasts: False for one that a checkpoint resets, because it is about this process.
         """
+        assert "." in key and key not in self.by_key, f"{key} must be a new key, as owner.name."
         self.nbytes += math.prod(shape) * (_STRING_BYTES if dtype == tf.string else dtype.size)
         if self.is_trial:
             return None
-        assert key not in self.by_key, key
 
         def initial() -> tf.Tensor:
             value = tf.convert_to_tensor(fill() if callable(fill) else fill, dtype)
@@ -127,12 +127,19 @@ class Variables:
                 "fields a storage of Compressed() or OnDisk(directory)."
             )
         with tf.init_scope(), tf.device(self.device):
-            return make(self)
+            state = make(self)
+        names = [name for saved in self.saved for name in _array_names(saved)]
+        assert len(set(names)) == len(names), f"A save needs one name for each array: {names}."
+        return state
 
 
 def is_host(device: str) -> bool:
     place = tf.DeviceSpec.from_string(device)
     return place.job in (None, "localhost") and place.device_type == "CPU"
+
+
+def _array_names(saved: SavedValue | SavedPerItem | SavedList) -> list[str]:
+    return list(saved.dtypes) if isinstance(saved, SavedPerItem) else [saved.name]
 
 
 def _host_memory() -> int:
