@@ -30,3 +30,16 @@ def running_max(initial: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Te
 
     _, maxima = tf.while_loop(lambda reach, _: reach < tf.size(times), double, (1, maxima))
     return maxima[:-1], maxima[-1]
+
+
+def running_latest(initial: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Is `running_max` in one pass, for values that never fall where they are above `initial`."""
+    if values.shape.rank == 1:
+        return running_max(initial, values)
+    values = tf.concat([initial[None], values], 0)
+    # Each rise begins a segment of its env, and is the largest there.
+    rises = tf.cumsum(tf.cast(values > initial, tf.int64))
+    num_envs = tf.size(initial, tf.int64)
+    segments = rises * num_envs + tf.range(num_envs)
+    maxima = tf.gather(tf.math.unsorted_segment_max(values, segments, tf.size(values)), segments)
+    return maxima[:-1], maxima[-1]

@@ -56,7 +56,7 @@ class EpisodeStarts(NumberedStarts):
         begun = masks.select(masks.both(given, tf.equal(step_types, FIRST)), steps, 0)
         marks = tf.where(masks.both(given, is_last), steps + 1, begun)
         old_origins = access.take(self._origins, envs)
-        origins, new_origins = scans.running_max(old_origins, marks)
+        origins, new_origins = scans.running_latest(old_origins, marks)
         origins = tf.maximum(origins, begun)
         access.put(self._origins, envs, new_origins)
 
@@ -68,7 +68,7 @@ class EpisodeStarts(NumberedStarts):
             is_start &= ~is_last
         if rule.takes_terminal:
             marks = masks.select(masks.both(given, terminal & ~is_last), steps + 1, -1)
-            before, latest = scans.running_max(access.take(self._after_terminal, envs), marks)
+            before, latest = scans.running_latest(access.take(self._after_terminal, envs), marks)
             access.put(self._after_terminal, envs, latest)
             is_start |= tf.equal(before, steps)
         is_start = masks.both(given, is_start)

@@ -143,7 +143,7 @@ class StackedSteps(Steps):
             given = masks.dense(None if mask is None else early(mask), types)
             # Each step follows the last one given before it, or at 0 the newest one stored.
             times = masks.select(given, tf.range(1, tf.shape(types)[1] + 1), 0)
-            before = scans.running_max(tf.zeros_like(envs, tf.int32), tf.transpose(times))[0]
+            before = scans.running_latest(tf.zeros_like(envs, tf.int32), tf.transpose(times))[0]
             before = tf.transpose(before)
             is_stored = newest.step >= tf.gather(self.first_readable(oldest), envs)
             # Offline data repeats its last stack as a boundary.
