@@ -109,6 +109,16 @@ class HindsightTest(modes.TestCase):
         data = tf.function(lambda: buffer.sample(3).data, autograph=False)()
         self.assertAllEqual(data.reward, [202] * 3)
 
+    def test_a_large_buffer_draws_the_same_once_it_compiles(self):
+        reader, directory = tfb.HindsightReader(_both, 0.5), self.get_temp_dir()
+        buffer = tfb.ReplayBuffer(_SPEC, 10_000, reader=reader)
+        buffer.extend(_steps(range(10), [0, 1, 1, 1, 1, 2, 0, 1, 1, 1]))
+        buffer.save(directory)
+        expected = buffer.sample(50)
+        buffer.restore(directory)
+        drawn = tf.function(lambda: buffer.sample(50), autograph=False)()
+        tf.nest.map_structure(self.assertAllEqual, drawn, expected)
+
     def test_nested_goals_of_which_the_achieved_is_no_observation(self):
         goal = {"x": _REAL, "y": tf.TensorSpec([2], tf.int32)}
         buffer = _buffer(

@@ -90,16 +90,11 @@ class Engine(Reaching):
             checked = checks.require(fits, _NEVER_DRAWN, fewest, most)
             batch_size = checks.after(checked, batch_size)
 
-        def draw() -> tuple[Sample, tf.Tensor]:
+        def sample() -> Any:
             allowed = None
             if in_xla and self.pacing:
                 allowed = self.pacing.allows_draw(self.sampler.drawable().count)
-            return self.draw(batch_size, beta, masked=in_xla, allowed=allowed, **shape)
-
-        def sample() -> Any:
-            drawn, can_draw = (
-                self.runner.compiled(draw, batch_size) if self.compiles_draws else draw()
-            )
+            drawn, can_draw = self.draw(batch_size, beta, masked=in_xla, allowed=allowed, **shape)
             if in_xla:
                 self.counters.add(empty_samples=~can_draw)
             elif not self.pacing:
@@ -130,8 +125,8 @@ class Engine(Reaching):
             at, valid, following = self.sampler.continue_pass(drawable, ids, place, batch_size)
             if self.pacing:
                 self.pacing.note_draw(masks.count(valid))
-            sample = self.items_at(at, valid, drawable.count, None, self.random.split, **shape)
-            return sample, following, valid[0]
+            sample = self._items_at(at, valid, drawable.count, None, self.random.split, **shape)
+            return self._finish(sample), following, valid[0]
 
         return self.paced_draw(draw, 1, "", True)
 
@@ -141,7 +136,8 @@ class Engine(Reaching):
 
         def gather() -> Sample:
             at, drawable = self.index.locate(ids), self.sampler.drawable()
-            return self.items_at(at, drawable.contains(at), self.sampler.mass(drawable), beta, None)
+            valid, mass = drawable.contains(at), self.sampler.mass(drawable)
+            return self._finish(self._items_at(at, valid, mass, beta, None))
 
         return self.runner.locked(gather)
 
@@ -215,19 +211,24 @@ class Engine(Reaching):
         If not, nothing changes, and the batch is padding if `masked` or else junk. Nor can
         it be unless `allowed`.
         """
-        drawable = self.sampler.drawable()
-        mass, can_draw = self.sampler.mass(drawable), self._has_enough(drawable, batch_size)
-        if allowed is not None:
-            can_draw &= allowed
-            drawable = Withheld(drawable, can_draw)
-        stream = self.random.split(can_draw)
-        at, valid = self.sampler.draw(drawable, batch_size, stream)
-        valid = masks.both(valid, can_draw if masked else None)
-        if self.pacing:
-            self.pacing.note_draw(masks.count(masks.dense(valid, at.step)))
-        return self.items_at(at, valid, mass, beta, lambda: stream, **shape), can_draw
 
-    def items_at(
+        def draw() -> tuple[Sample, tf.Tensor]:
+            drawable = self.sampler.drawable()
+            mass, can_draw = self.sampler.mass(drawable), self._has_enough(drawable, batch_size)
+            if allowed is not None:
+                can_draw &= allowed
+                drawable = Withheld(drawable, can_draw)
+            stream = self.random.split(can_draw)
+            at, valid = self.sampler.draw(drawable, batch_size, stream)
+            valid = masks.both(valid, can_draw if masked else None)
+            if self.pacing:
+                self.pacing.note_draw(masks.count(masks.dense(valid, at.step)))
+            return self._items_at(at, valid, mass, beta, lambda: stream, **shape), can_draw
+
+        sample, can_draw = self.runner.compiled(draw, batch_size) if self.compiles_draws else draw()
+        return self._finish(sample), can_draw
+
+    def _items_at(
         self,
         at: Positions,
         valid: masks.Mask,
@@ -236,7 +237,7 @@ class Engine(Reaching):
         stream: Callable[[], Stream] | None,
         **shape: Any,
     ) -> Sample:
-        """Returns the items `at`, which are drawable where `valid`. The caller holds the lock."""
+        """Returns the items `at`, which are drawable where `valid`, for `_finish`."""
         valid = None if valid is None else masks.dense(valid, at.step)
         data, mask = self._expand(at, valid, stream, **shape)
         if (shares := self.sampler.shares(at)) is None:
@@ -251,6 +252,10 @@ class Engine(Reaching):
             weights = masks.select(valid, tf.ones_like(probabilities), 0)
         ids = masks.select(valid, self.index.ids(at), -1)
         return Sample(data, SampleInfo(ids, probabilities, weights, mask))
+
+    def _finish(self, sample: Sample) -> Sample:
+        """Does the part of reading items that must not be compiled unasked."""
+        return sample
 
     def paced_draw(
         self, body: Callable[[], Any], batch_size: int | tf.Tensor, label: str, ends_quietly: bool

@@ -29,5 +29,12 @@ class Reader(abc.ABC):
         """Returns the items that start `at`, and the mask of their outer axes.
 
         The starts are drawable where `valid`. Other rows must come back as padding. A reader
-        that `_is_random` gets a `stream` in a draw, and may use its forks.
+        that `_is_random` gets a `stream` in a draw, and may use its forks 1 and 2.
         """
+
+    def _finish(self, data: Nest) -> Nest:
+        """Returns what `_read` gave as the caller gets it.
+
+        A user's function belongs here, because a buffer may compile `_read` unasked.
+        """
+        return data

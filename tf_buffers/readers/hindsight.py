@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gin
 import tensorflow as tf
@@ -19,6 +19,15 @@ from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.index import Positions
 from tf_buffers.tables.starts import StartRule
 from tf_buffers.tables.step_items import StepItems
+
+
+class _Unscored(NamedTuple):
+    """Transitions with new goals where `relabels`, but still with their stored outcomes."""
+
+    transition: NStepTransition
+    relabels: tf.Tensor
+    achieved: Nest
+    goal: Nest
 
 
 @gin.configurable(module="tf_buffers")
@@ -109,11 +118,13 @@ class HindsightReader(Reader):
         else:
             achieved = achieved_at(tf.minimum(at.step + 1, end - 1))
 
-        choose = functools.partial(_choose, relabels)
-
         def with_goal(observation: Nest) -> Nest:
             def relabelled(old: Nest) -> Nest:
-                pairs = map(choose, tf.nest.flatten(goal), tf.nest.flatten(old))
+                pairs = map(
+                    functools.partial(_choose, relabels),
+                    tf.nest.flatten(goal),
+                    tf.nest.flatten(old),
+                )
                 return tf.nest.pack_sequence_as(old, list(pairs))
 
             return nests.replace(observation, self.desired_key[1:], relabelled)
@@ -122,10 +133,16 @@ class HindsightReader(Reader):
             observation=with_goal(stored.observation),
             next_observation=with_goal(stored.next_observation),
         )
-        reward, discount = self._outcome(achieved, goal, data)
+        return _Unscored(data, relabels, achieved, goal), mask
+
+    def _finish(self, data: Nest) -> Nest:
+        if not isinstance(data, _Unscored):
+            return data
+        stored, choose = data.transition, functools.partial(_choose, data.relabels)
+        reward, discount = self._outcome(data.achieved, data.goal, stored)
         if discount is not None:
-            data = data._replace(discount=choose(discount, data.discount))
-        return data._replace(reward=choose(reward, data.reward)), mask
+            stored = stored._replace(discount=choose(discount, stored.discount))
+        return stored._replace(reward=choose(reward, stored.reward))
 
     def _outcome(
         self, achieved: Nest, goal: Nest, stored: NStepTransition

@@ -74,11 +74,9 @@ class ReplayState(Engine):
         if isinstance(self.sampler, Queue):
             self.needs += ", for each item of a full batch that is unread"
         # A plain draw is so few ops that launching XLA costs more. An epoch would sort the whole
-        # capacity, and a user's function might not compile.
+        # capacity.
         is_many_ops = is_prioritized or rule.takes_terminal or self.steps.lookback > 0
-        self.compiles_draws = is_many_ops and not (
-            isinstance(self.sampler, Epochs | Queue) or config.reader._is_random
-        )
+        self.compiles_draws = is_many_ops and not isinstance(self.sampler, Epochs | Queue)
 
     @traced
     def write(
@@ -203,6 +201,9 @@ class ReplayState(Engine):
         return reader._read(
             self.items, at, valid, stream() if stream and reader._is_random else None
         )
+
+    def _finish(self, sample: Sample) -> Sample:
+        return sample._replace(data=self._config.reader._finish(sample.data))
 
     def _around(
         self, ids: tf.Tensor, distances: Sequence[Distance] | None

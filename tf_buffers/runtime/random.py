@@ -92,7 +92,10 @@ class Stream:
         return tf.reshape(found[:count], [count])
 
     def fork(self, number: int | tf.Tensor) -> "Stream":
-        """Returns another stream for each `number` from 1 to 2^24; 0 gives this one."""
+        """Returns another stream for each `number` from 1 to 2^24; 0 gives this one.
+
+        In a draw, forks 1 and 2 are the reader's.
+        """
         offset = tf.cast(number, tf.int64) * tf.constant([2**39, 0], tf.int64)
         return Stream(
             self._key, tf.bitcast(tf.bitcast(self._counter, tf.int64) + offset, tf.uint64)
