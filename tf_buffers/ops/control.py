@@ -29,10 +29,22 @@ def trace(function: Callable[..., Any], *signature: tf.TensorSpec, **options: An
     return tf.function(function, autograph=False, **options).get_concrete_function(*signature)
 
 
-def branch(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[Any], Any]) -> Any:
-    """Is `tf.cond` outside XLA, as one op. `otherwise` gets the specs of what `then` returns.
+def branch(
+    condition: tf.Tensor,
+    then: Callable[[], Any],
+    otherwise: Callable[[Any], Any],
+    on_host: bool = False,
+) -> Any:
+    """Is `tf.cond` outside XLA, as one op.
 
     TensorFlow spreads `tf.cond` out into the graph around it, which then runs a third slower.
+
+    Args:
+        condition: a scalar.
+        then: builds the first branch.
+        otherwise: gets the specs of what `then` returns, and may use only tensors that it does.
+        on_host: whether all is on a CPU. Elsewhere a branch is a call of its own, which costs
+            time, but lets an op with no kernel on the device move.
     """
     first = trace(then)
     specs = tf.nest.map_structure(
@@ -40,22 +52,21 @@ def branch(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[A
     )
     if tf.executing_eagerly():
         return first() if condition else otherwise(specs)
-    second = trace(lambda: otherwise(specs))
 
-    def with_all_inputs(function: Any) -> Any:
-        # Both branches must capture the same tensors. The inner function also lets
-        # their ops be placed one by one.
-        def call() -> list[tf.Tensor]:
-            if captured := first.captured_inputs + second.captured_inputs:
-                tf.identity_n(captured)
-            return tf.nest.flatten(function())
+    def with_inputs_of_first(function: Callable[[], Any]) -> Any:
+        def call() -> Any:
+            for tensor in first.captured_inputs:  # Both branches must capture these, in order.
+                tf.identity_n([tensor])
+            return function()
 
         return trace(call)
 
-    branches = with_all_inputs(first), with_all_inputs(second)
+    branches = [first, with_inputs_of_first(lambda: otherwise(specs))]
+    if not on_host:
+        branches = list(map(with_inputs_of_first, branches))
     outputs = tf.raw_ops.If(
         cond=condition,
-        input=branches[0].captured_inputs,
+        input=first.captured_inputs,
         Tout=[spec.dtype for spec in tf.nest.flatten(specs)],
         then_branch=branches[0],
         else_branch=branches[1],

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_buffers.ops import checks, control
+from tf_buffers.runtime.variables import is_host
 
 GO, WAIT, CLOSED, NEVER = range(4)
 """The verdicts on a call. After the last two, waiting longer would not help."""
@@ -73,7 +74,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
     try_once = control.trace(try_once)
     status, result = try_once()
 
-    def keep_trying(specs: Any) -> Any:
+    def keep_trying() -> Any:
         deadline = tf.timestamp() + (np.inf if gate.timeout is None else gate.timeout)
 
         def is_waiting(_: tf.Tensor, now: tf.Tensor, status: tf.Tensor, __: Any) -> tf.Tensor:
@@ -84,7 +85,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
                 return [tf.minimum(2 * pause, _LONGEST_GRAPH_PAUSE), tf.timestamp(), *try_once()]
 
         start = [tf.constant(_FIRST_PAUSE), tf.zeros([], tf.float64), status, result]
-        shapes = [x.shape for x in start[:3]] + [tf.nest.map_structure(lambda s: s.shape, specs)]
+        shapes = [x.shape for x in start[:3]] + [tf.nest.map_structure(lambda x: x.shape, result)]
         *_, last, outcome = tf.while_loop(is_waiting, try_again, start, shapes, 1)
         left = _branch(gate, tf.equal(last[0], WAIT), gate.give_up, lambda _: tf.constant(False))
         counts = [part for i, name in enumerate(gate.labels, 2) for part in (name, last[i])]
@@ -95,7 +96,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
                 checked += checks.require(is_other, gate.messages[verdict], *counts)
         return tf.nest.map_structure(lambda tensor: checks.after(checked, tensor), outcome)
 
-    return _branch(gate, tf.equal(status[0], GO), lambda: result, keep_trying)
+    return _branch(gate, tf.not_equal(status[0], GO), keep_trying, lambda _: result)
 
 
 def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
@@ -132,7 +133,7 @@ def _branch(
     One op cannot use the variables of two servers, and TensorFlow 2.15 cannot send it to one.
     """
     if gate.changes is not None and tf.DeviceSpec.from_string(gate.changes.device).job != "ps":
-        return control.branch(condition, then, otherwise)
+        return control.branch(condition, then, otherwise, is_host(gate.changes.device))
     first = control.trace(then)
     return tf.cond(condition, first, lambda: otherwise(first.structured_outputs))
 
