@@ -77,6 +77,8 @@ class ReadTest(modes.TestCase):
         self.assertEqual(modes.to_numpy(scanned), {"done": [True], angle: [5]})
         with self.assertInvalid("angle.* twice"):
             buffer.update(ids, {angle: [1], ("seen", "pose"): _Pose([1], [1])})
+        with self.assertInvalid("pose.* is missing.*tuple path"):
+            buffer.update(ids, {"seen": {"word": ["c"]}})
 
     def test_sizes_that_only_the_running_graph_knows(self):
         buffer, ids = _holding([1, 2, 3])

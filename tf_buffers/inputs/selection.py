@@ -56,9 +56,11 @@ class Selection:
         """Undoes `pack` for a dict."""
         leaves: dict[int, Any] = {}
         for key, value in values.items():
-            for index, leaf in zip(
-                self._fields.under(key), self._fields.flatten(value, as_path(key)), strict=True
-            ):
+            try:
+                given = self._fields.flatten(value, as_path(key))
+            except ValueError as error:
+                raise ValueError(f"{error} For part of a nest, the key is a tuple path.") from None
+            for index, leaf in zip(self._fields.under(key), given, strict=True):
                 if index in leaves:
                     raise ValueError(
                         f"{self._argument} names {self._fields[index].name} twice. Give it once."
