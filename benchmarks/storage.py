@@ -19,6 +19,7 @@ from benchmarks.worker import Worker
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 
 _ROUNDS = 7
+_COMPRESSING_PEERS = ("Reverb, sharing frames", "Reverb", "TorchRL, `CompressedListStorage`")
 _PYTHONS = {
     "ours": sys.executable,
     "reverb": str(ROOT / ".venv-oldest/bin/python"),
@@ -48,8 +49,9 @@ def draws() -> dict[str, str]:
 
         ours = [("ours", {"axis": 0}), ("ours", {"axis": -1})]
         ours.append(("ours", {"axis": 0, "compressed": False}))
-        first, last, plain, *peers = best("transitions", 32, *ours, ("reverb", {}), ("torchrl", {}))
-        peers = dict(zip(("Reverb", "TorchRL, `CompressedListStorage`"), peers, strict=True))
+        reverbs = [("reverb", {"shares_frames": shares}) for shares in (True, False)]
+        first, last, plain, *peers = best("transitions", 32, *ours, *reverbs, ("torchrl", {}))
+        peers = dict(zip(_COMPRESSING_PEERS, peers, strict=True))
         operation = "`Compressed`, 32 transitions, frames"
         results = [
             (f"{operation} first", {"ours": first, **peers, "Our default storage": plain}),

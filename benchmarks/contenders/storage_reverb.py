@@ -1,5 +1,7 @@
 """Draws of Atari transitions from a Reverb server in this process. It needs TensorFlow 2.15."""
 
+from typing import Any
+
 import reverb
 import tensorflow as tf
 
@@ -13,20 +15,37 @@ PACKAGES = ["dm-reverb"]
 _servers = []
 
 
-def transitions(batch: int) -> Case:
-    items = games.transitions()
-    signature = {name: tf.TensorSpec(field.shape[1:], field.dtype) for name, field in items.items()}
-    server = reverb.Server([reverb_loopback.uniform_table(games.DRAWN_FROM, signature)])
+def transitions(batch: int, shares_frames: bool) -> Case:
+    """Draws both stacks out of frames that items share, or items with five frames of their own."""
+    server = reverb.Server([reverb_loopback.uniform_table(games.DRAWN_FROM)])
     _servers.append(server)
     address = f"127.0.0.1:{server.port}"
-    # Chunks of one item, so that a draw decodes no frame that it does not return.
-    with reverb.Client(address).trajectory_writer(1) as writer:
-        for item in w.unstack(items):
-            writer.append(item)
-            newest = {name: column[-1] for name, column in writer.history.items()}
-            writer.create_item(reverb_loopback.TABLE, 1, newest)
-            writer.flush(block_until_num_items=20)
-    dataset = reverb.TrajectoryDataset.from_table_signature(
-        address, reverb_loopback.TABLE, 2 * batch
-    )
-    return w.calls(iter(dataset.batch(batch)).__next__, 60)
+    kept = games.DEPTH + 1 if shares_frames else 1
+    steps = games.load("seaquest") if shares_frames else games.transitions()
+    steps = {
+        name: field[: games.DRAWN_FROM] for name, field in steps.items() if name != "step_type"
+    }
+    with reverb.Client(address).trajectory_writer(kept) as writer:
+        for (
+            name
+        ) in steps:  # Chunks of one, so that a draw decodes no frame that it does not return.
+            writer.configure((name,), num_keep_alive_refs=kept, max_chunk_length=1)
+        for count, step in enumerate(w.unstack(steps), 1):
+            writer.append(step)
+            if count >= kept:
+                item = _item(writer.history)
+                writer.create_item(reverb_loopback.TABLE, 1, item)
+                writer.flush(block_until_num_items=20)
+        dtypes = {name: tf.as_dtype(column.dtype) for name, column in item.items()}
+        shapes = {name: tf.TensorShape(column.shape) for name, column in item.items()}
+    dataset = reverb.TrajectoryDataset(address, reverb_loopback.TABLE, dtypes, shapes, 2 * batch)
+    # A long run, beside which what the dataset read ahead before it counts for little.
+    return w.calls(iter(dataset.batch(batch)).__next__, 1000)
+
+
+def _item(history: dict[str, Any]) -> dict[str, reverb.TrajectoryColumn]:
+    if "frames" in history:
+        return {name: column[-1] for name, column in history.items()}
+    frames = history["observation"]
+    stacks = {"observation": frames[-games.DEPTH - 1 : -1], "next": frames[-games.DEPTH :]}
+    return {name: column[-2] for name, column in history.items()} | stacks
