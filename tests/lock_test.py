@@ -7,7 +7,7 @@ import signal
 import threading
 import unittest
 
-from support import modes, steps
+from support import interrupts, modes, steps
 from support.threads import run_together
 
 import numpy as np
@@ -157,6 +157,14 @@ class LockTest(modes.TestCase):
                 errors.append(error)
         self.assertLen(errors, 2)
         self.assertEqual(run_together(buffer.size), [0])
+
+    def test_an_interrupt_does_not_keep_the_lock(self):
+        buffer = tfb.ReplayBuffer(steps.SPEC, 4)
+        buffer.size()
+        for interrupt in interrupts.at_every_line():
+            with interrupt:
+                buffer.size()
+            self.assertEqual(run_together(buffer.size, timeout=10), [0])
 
     def test_entering_the_lock_twice_is_an_error_and_no_hang(self):
         buffer = tfb.ReplayBuffer(steps.SPEC, 4)

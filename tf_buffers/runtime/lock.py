@@ -1,6 +1,7 @@
 """The critical section that makes a buffer's calls atomic."""
 
 import collections
+import contextlib
 import os
 import threading
 import uuid
@@ -79,10 +80,15 @@ class Lock:
             try:
                 self._is_busy = True
                 with self._stand_in:
-                    if not self.is_shared:
-                        return body()
-            finally:
+                    results = [] if self.is_shared else [body()]
                 self._is_busy = False
+            except BaseException:
+                self._is_busy = False
+                with contextlib.suppress(RuntimeError):  # An interrupt can skip the end of `with`.
+                    self._stand_in.release()
+                raise
+            if results:
+                return results[0]
         self._share()
         # The mutex is held while this tensor lives. `execute` keeps it in a local variable,
         # which any traceback from `body` would keep alive, so here it is in a list.
