@@ -15,7 +15,7 @@ GO, WAIT, CLOSED, NEVER = range(4)
 
 _FIRST_PAUSE = 5e-5  # Seconds. Each pause is twice the last.
 _LONGEST_EAGER_PAUSE = 2e-3
-_LONGEST_GRAPH_PAUSE = 1.5e-2
+_LONGEST_GRAPH_PAUSE = 1.8e-2
 _LONGEST_WITHOUT_TRYING = 0.25
 
 
@@ -154,6 +154,7 @@ def _sleep(seconds: tf.Tensor) -> tf.Tensor:
     """Returns a tensor that takes this long to compute. Only a dataset can sleep in a graph."""
     types = {"output_types": [tf.float32], "output_shapes": [[]]}
     one = tf.raw_ops.TensorDataset(components=[seconds], output_shapes=[[]])
-    microseconds = tf.cast(seconds * 1e6, tf.int64)
+    # It sleeps twice: before its element, and before it says that there is no other.
+    microseconds = tf.cast(seconds * (1e6 / 2), tf.int64)
     slow = tf.raw_ops.SleepDataset(input_dataset=one, sleep_microseconds=microseconds, **types)
     return tf.raw_ops.DatasetToSingleElement(dataset=slow, **types)[0]
