@@ -26,9 +26,8 @@ def transitions(batch: int, shares_frames: bool) -> Case:
         name: field[: games.DRAWN_FROM] for name, field in steps.items() if name != "step_type"
     }
     with reverb.Client(address).trajectory_writer(kept) as writer:
-        for (
-            name
-        ) in steps:  # Chunks of one, so that a draw decodes no frame that it does not return.
+        # Chunks of one, so that a draw decodes no frame that it does not return.
+        for name in steps:
             writer.configure((name,), num_keep_alive_refs=kept, max_chunk_length=1)
         for count, step in enumerate(w.unstack(steps), 1):
             writer.append(step)

@@ -118,13 +118,11 @@ class HindsightReader(Reader):
         else:
             achieved = achieved_at(tf.minimum(at.step + 1, end - 1))
 
+        choose = functools.partial(_choose, relabels)
+
         def with_goal(observation: Nest) -> Nest:
             def relabelled(old: Nest) -> Nest:
-                pairs = map(
-                    functools.partial(_choose, relabels),
-                    tf.nest.flatten(goal),
-                    tf.nest.flatten(old),
-                )
+                pairs = map(choose, tf.nest.flatten(goal), tf.nest.flatten(old))
                 return tf.nest.pack_sequence_as(old, list(pairs))
 
             return nests.replace(observation, self.desired_key[1:], relabelled)
