@@ -15,7 +15,6 @@ from tf_buffers.runtime.atomic import Runner, atomic, traced
 from tf_buffers.runtime.counters import Counters
 from tf_buffers.runtime.random import Random, Stream
 from tf_buffers.runtime.variables import Variables
-from tf_buffers.runtime.waiting import GO
 from tf_buffers.samplers.base import SamplerState
 from tf_buffers.samplers.epoch import Epochs
 from tf_buffers.samplers.prioritized import Priorities, checked_beta
@@ -168,7 +167,7 @@ class Engine(Reaching):
         if not self.pacing:
             return self.is_open.value()
         facts = self.add_facts(lambda: self._room_for_all(tf.cast(num_steps, tf.int64)), others)
-        return tf.equal(self.pacing.add_verdict(facts, is_paced=True), GO)
+        return self.pacing.allows_add(facts, is_paced=True)
 
     @atomic
     def close(self) -> tf.Tensor:
@@ -286,37 +285,36 @@ class Engine(Reaching):
             is_paced: False for a loader, which neither waits nor counts.
             others: the drawable items of other shards.
         """
-        pacing = self.pacing
+        pacing, facts = self.pacing, None
+
+        def judge() -> AddFacts:
+            nonlocal facts
+            facts = self.add_facts(room, others)
+            return facts
 
         def add() -> tf.Tensor:
             checked = self.steps.table.check_writable()
             if not (pacing or checks.in_xla()):
                 checked += checks.require(self.is_open.value(), CLOSED_TO_ADDS)
             counts = pacing and pacing.limiter.samples_per_insert and is_paced
-            is_warm = self._is_warm(others)[1] if counts else None
+            is_warm = (facts or judge()).is_warm if counts else None  # XLA asks no gate.
             with tf.control_dependencies(checked):
                 ids, count = body()
             if pacing:
-                pacing.note_add(None if is_warm is None else masks.select(is_warm, count, 0))
+                pacing.note_add(count, is_warm)
             return ids
 
-        gate = pacing.add_gate(lambda: self.add_facts(room, others), is_paced) if pacing else None
-        return self.runner.locked(add, gate)
+        return self.runner.locked(add, pacing.add_gate(judge, is_paced) if pacing else None)
 
     def add_facts(
         self, room: Callable[[], tuple[tf.Tensor, tf.Tensor]], others: tf.Tensor | None
     ) -> AddFacts:
         """Returns what decides whether an add may go ahead."""
-        return AddFacts(
-            *self._is_warm(others), *(room() if isinstance(self.sampler, Queue) else ())
-        )
-
-    def _is_warm(self, others: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the drawable count, and whether that is enough for draws to begin."""
         assert self.pacing is not None
         drawable = self.sampler.drawable()
         count = drawable.count if others is None else drawable.count + others
-        return count, self.pacing.is_warm(count) & (self.sampler.mass(drawable) > 0)
+        is_warm = self.pacing.is_warm(count) & (self.sampler.mass(drawable) > 0)
+        return AddFacts(count, is_warm, *(room() if isinstance(self.sampler, Queue) else ()))
 
     def _has_enough(self, drawable: Drawable, batch_size: int | tf.Tensor) -> tf.Tensor:
         has_any, fewest = self.sampler.mass(drawable) > 0, self.sampler.fewest(batch_size)

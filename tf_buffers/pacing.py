@@ -9,10 +9,11 @@ import gin
 import tensorflow as tf
 
 from tf_buffers import validate
+from tf_buffers.ops import masks
 from tf_buffers.runtime import access
 from tf_buffers.runtime.atomic import Runner, atomic
 from tf_buffers.runtime.variables import Variables
-from tf_buffers.runtime.waiting import CLOSED, GO, NEVER, WAIT, Gate
+from tf_buffers.runtime.waiting import CLOSED, NEVER, WAIT, Gate, Judgement
 from tf_buffers.samplers.queue import QueueSampler
 
 CLOSED_TO_ADDS = "This buffer is closed, so it takes no more steps. clear() or restore() opens it."
@@ -134,17 +135,16 @@ class Pacing:
 
     def allows_draw(self, drawable: tf.Tensor) -> tf.Tensor:
         """Returns whether the limiter lets a draw from this many items go ahead."""
-        return self.is_warm(drawable) & owes_draws(self.limiter, self.owed())
+        is_owed = owes_draws(self.limiter, self.owed()) if self.limiter.samples_per_insert else None
+        return masks.both(self.is_warm(drawable), is_owed)
 
-    def add_verdict(self, facts: AddFacts, is_paced: bool) -> tf.Tensor:
-        """Returns the verdict on an add. Unless `is_paced`, the ratio does not count."""
-        verdict = GO
+    def allows_add(self, facts: AddFacts, is_paced: bool) -> tf.Tensor:
+        """Returns whether an add may go ahead. Unless `is_paced`, the ratio does not count."""
+        allows = masks.both(self._is_open.value(), facts.has_room)
         if is_paced and self.limiter.samples_per_insert:
             is_paid = self._owed <= self.limiter.tolerance + _ROUNDING
-            verdict = tf.where(is_paid | ~facts.is_warm | self._draw_lacks_items.value(), GO, WAIT)
-        if facts.has_room is not None:
-            verdict = tf.where(facts.has_room, verdict, tf.where(facts.could_fit, WAIT, NEVER))
-        return self._unless_closed(verdict)
+            allows &= is_paid | ~facts.is_warm | self._draw_lacks_items.value()
+        return allows
 
     def draw_gate(
         self,
@@ -155,29 +155,35 @@ class Pacing:
     ) -> Gate:
         """Returns the gate of a draw. `judge` gives the drawable count, and if it is enough."""
 
-        def status() -> tf.Tensor:
+        def judgement() -> Judgement:
             drawable, has_enough = judge()
-            has_enough &= self.is_warm(drawable)
-            if self.limiter.samples_per_insert and self.limiter.timeout != 0:
-                self._flag(self._draw_lacks_items, ~has_enough & self.is_warm(drawable))
-            verdict = tf.where(
-                has_enough & owes_draws(self.limiter, self.owed()), GO, self._unless_closed(WAIT)
-            )
-            return self._status(verdict, drawable)
+
+            def refusal() -> tf.Tensor:
+                if self.limiter.samples_per_insert and self.limiter.timeout != 0:
+                    self._flag(self._draw_lacks_items, ~has_enough & self.is_warm(drawable))
+                return self._status(WAIT, drawable)
+
+            return Judgement(has_enough & self.allows_draw(drawable), refusal)
 
         messages = draw_messages(self.limiter if self._has_limiter else None, label, needs)
-        return self._gate(status, messages)._replace(ends_quietly=ends_quietly)
+        return self._gate(judgement, messages)._replace(ends_quietly=ends_quietly)
 
     def add_gate(self, judge: Callable[[], AddFacts], is_paced: bool) -> Gate:
         """Returns the gate of an add. Unless `is_paced` it raises where it would wait."""
         may_wait = is_paced and self._has_limiter
 
-        def status() -> tf.Tensor:
+        def judgement() -> Judgement:
             facts = judge()
-            verdict = self.add_verdict(facts, is_paced)
-            if facts.has_room is not None and may_wait and self.limiter.timeout != 0:
-                self._flag(self._add_lacks_room, tf.equal(verdict, WAIT))
-            return self._status(verdict, facts.drawable)
+
+            def refusal() -> tf.Tensor:
+                if facts.has_room is None:
+                    return self._status(WAIT, facts.drawable)
+                may_fit = facts.has_room | facts.could_fit
+                if may_wait and self.limiter.timeout != 0:
+                    self._flag(self._add_lacks_room, may_fit & self._is_open.value())
+                return self._status(tf.where(may_fit, WAIT, NEVER), facts.drawable)
+
+            return Judgement(self.allows_add(facts, is_paced), refusal)
 
         timeout = "This add would overwrite steps that the queue has yet to give out."
         if not may_wait:
@@ -190,17 +196,16 @@ class Pacing:
             "These steps could never fit: even with every item read, they would overwrite "
             "steps that the queue's next items need. Add fewer at once, or raise capacity."
         )
-        gate = self._gate(status, {WAIT: timeout, CLOSED: CLOSED_TO_ADDS, NEVER: never})
+        gate = self._gate(judgement, {WAIT: timeout, CLOSED: CLOSED_TO_ADDS, NEVER: never})
         if not (self._is_queue or (is_paced and self.limiter.samples_per_insert)):
             return gate._replace(is_open=self._is_open)
         return gate if may_wait else gate._replace(timeout=0)
 
-    def note_add(self, count: tf.Tensor | None) -> None:
-        """Notes an add, of which `count` items count towards the ratio."""
-        if count is not None:
-            access.increase(
-                self._owed, tf.cast(count, tf.float64) * self.limiter.samples_per_insert
-            )
+    def note_add(self, count: tf.Tensor, is_warm: tf.Tensor | None) -> None:
+        """Notes an add of `count` items, which count towards the ratio only if `is_warm`."""
+        if is_warm is not None:
+            gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
+            access.increase(self._owed, masks.select(is_warm, gain, 0))
         self._answer(self._draw_lacks_items)
 
     def note_draw(self, count: tf.Tensor) -> None:
@@ -233,16 +238,14 @@ class Pacing:
         self._answer(self._add_lacks_room, self._draw_lacks_items)
         return tf.constant(True)
 
-    def _gate(self, status: Callable[[], tf.Tensor], messages: dict[int, str]) -> Gate:
+    def _gate(self, judge: Callable[[], Judgement], messages: dict[int, str]) -> Gate:
         timeout, bell = self.limiter.timeout, self.runner.bell
-        return Gate(status, LABELS, messages, timeout, self._changes, bell, self._give_up)
+        return Gate(judge, LABELS, messages, timeout, self._changes, bell, self._give_up)
 
-    def _status(self, verdict: tf.Tensor, drawable: tf.Tensor) -> tf.Tensor:
+    def _status(self, verdict: int | tf.Tensor, drawable: tf.Tensor) -> tf.Tensor:
+        verdict = tf.where(self._is_open, verdict, CLOSED)
         numbers = [verdict, self._changes.value(), drawable, self.owed()]
         return tf.stack([tf.cast(number, tf.float64) for number in numbers])
-
-    def _unless_closed(self, verdict: Any) -> tf.Tensor:
-        return tf.where(self._is_open, verdict, CLOSED)
 
     def _flag(self, flag: tf.Variable, is_waiting: tf.Tensor) -> None:
         was_set = flag.value()

@@ -125,6 +125,16 @@ def _unseeded():
     assert len(np.unique(draws[0][0])) == 8
 
 
+def _wait():
+    """Has a dataset wait for a queue until its timeout, and then give what has come."""
+    limiter = tfb.RateLimiter(timeout=0.01)
+    queue = tfb.ReplayBuffer(tf.TensorSpec([]), 4, sampler=tfb.QueueSampler(), limiter=limiter)
+    with np.testing.assert_raises_regex(tf.errors.InvalidArgumentError, "timed out"):
+        next(batches := iter(queue.as_dataset(2)))
+    queue.extend([1, 2])
+    np.testing.assert_array_equal(next(batches)[0], [1, 2])
+
+
 def main(switch):
     results = {}
     with SWITCHES[switch]() or contextlib.nullcontext(), tempfile.TemporaryDirectory() as root:
@@ -134,6 +144,7 @@ def main(switch):
             results[name] = [np.asarray(leaf, float).tolist() for leaf in leaves]
         if tf.executing_eagerly():
             _unseeded()
+            _wait()
     print(json.dumps(results))
 
 

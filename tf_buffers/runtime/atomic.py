@@ -86,14 +86,14 @@ class Runner:
             return self._hold(body)
         return self.gated(gate, lambda: self._hold(lambda: waiting.attempt(gate, body)))
 
-    def gated(self, gate: waiting.Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
-        """Returns the result of `try_once` once its status says that it went ahead."""
+    def gated(self, gate: waiting.Gate, try_once: Callable[[], waiting.Attempt]) -> Any:
+        """Returns the result of `try_once` once it has gone ahead."""
         if tf.executing_eagerly():
-            return waiting.wait_eagerly(gate, try_once)
+            return waiting.wait_eagerly(gate, lambda: try_once()[1:])
         if (outside := self._outside()) is None:
             return waiting.wait_in_graph(gate, try_once)
         outside.gate = gate
-        outside.status, result = try_once()
+        _, outside.status, result = try_once()
         return result
 
     def compiled(self, body: Callable[[], _Result], *sized: Any) -> _Result:

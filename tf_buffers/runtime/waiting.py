@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_buffers import tf_internals
 from tf_buffers.ops import checks, control
 from tf_buffers.runtime.bell import Bell
-from tf_buffers.runtime.variables import is_host
 
 GO, WAIT, CLOSED, NEVER = range(4)
 """The verdicts on a call. After the last two, waiting longer would not help."""
@@ -21,15 +21,36 @@ _LONGEST_LISTENING_PAUSE = 5e-2  # A restore does not ring.
 _LONGEST_WITHOUT_TRYING = 0.25
 
 
+class Judgement(NamedTuple):
+    """A gate's answer to one attempt.
+
+    Attributes:
+        goes: whether the call may go ahead.
+        refusal: builds the ops that run only if not. They give a status: the float64 vector
+            `[verdict, changes, *counts]`.
+    """
+
+    goes: tf.Tensor
+    refusal: Callable[[], tf.Tensor]
+
+
+class Attempt(NamedTuple):
+    """One try of a call. Unless it `went` ahead, `status` says why, and `result` is zeros."""
+
+    went: tf.Tensor
+    status: tf.Tensor
+    result: Any
+
+
 class Gate(NamedTuple):
     """What decides whether a call may go ahead.
 
     Attributes:
-        judge: builds the float64 vector `[verdict, changes, *counts]`, under the lock.
+        judge: is called under the lock.
         labels: name the counts in an error.
         messages: the error for each verdict. For `WAIT` it is that of the timeout.
         timeout: the seconds to wait; None for ever.
-        changes: a variable that `judge` reports, and that moves whenever a verdict may have.
+        changes: a variable that a refusal reports, and that moves whenever a verdict may have.
             None if `judge` asks other processes.
         bell: of the buffer that has `changes`.
         give_up: is called outside the lock when the call stops waiting without going ahead.
@@ -38,7 +59,7 @@ class Gate(NamedTuple):
             a branch, and `judge` is not used.
     """
 
-    judge: Callable[[], tf.Tensor]
+    judge: Callable[[], Judgement]
     labels: tuple[str, ...]
     messages: dict[int, str]
     timeout: float | None
@@ -53,45 +74,49 @@ class Gate(NamedTuple):
         return [v for v in self.messages if not (v == CLOSED and self.ends_quietly)]
 
 
-def attempt(gate: Gate, body: Callable[[], Any]) -> tuple[tf.Tensor, Any]:
-    """Returns the gate's status, and `body()` if that is `GO`, or else zeros like it."""
+def attempt(gate: Gate, body: Callable[[], Any]) -> Attempt:
+    """Runs `body` if the gate lets it."""
 
-    def zeros(specs: Any) -> Any:
+    def gone() -> tf.Tensor:
+        return tf.fill([2 + len(gate.labels)], tf.constant(GO, tf.float64))
+
+    def zeros(like: tf.Tensor) -> tf.Tensor:
         # The rest of an eager call runs on these too, and may squeeze an axis of unknown size.
         unknown = 0 if gate.ends_quietly else 1
-        return tf.nest.map_structure(
-            lambda s: tf.zeros([unknown if n is None else n for n in s.shape.as_list()], s.dtype),
-            specs,
-        )
+        return tf.zeros([unknown if n is None else n for n in like.shape.as_list()], like.dtype)
+
+    def refused() -> tuple[tf.Tensor, Any]:
+        return refusal(), tf.nest.map_structure(zeros, work.structured_outputs)
 
     if gate.is_open is not None:
         with tf.control_dependencies(checks.require(gate.is_open.value(), gate.messages[CLOSED])):
-            return tf.constant([GO], tf.float64), body()
-    status = gate.judge()
-    return status, _branch(gate, tf.equal(status[0], GO), body, zeros)
+            return Attempt(tf.constant(True), gone(), body())
+    goes, refusal = gate.judge()
+    work = control.trace(body)
+    return Attempt(goes, *tf.cond(goes, lambda: (gone(), work()), _aside(gate, refused)))
 
 
-def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
-    """Returns the result of `try_once`, which makes one `attempt`, once it has gone ahead."""
+def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt]) -> Any:
+    """Returns the result of `try_once`, once it has gone ahead."""
     if gate.is_open is not None:
-        return try_once()[1]
+        return try_once().result
     try_once = control.trace(try_once)
-    status, result = try_once()
+
+    # It adds up its pauses, because op determinism forbids a graph to read the clock.
+    def is_waiting(slept: tf.Tensor, status: tf.Tensor, _: Any) -> tf.Tensor:
+        timeout = np.inf if gate.timeout is None else float(gate.timeout)
+        return tf.equal(status[0], WAIT) & (slept < timeout)
+
+    def try_again(slept: tf.Tensor, *_: Any) -> list[Any]:
+        pause = tf.minimum(slept + _FIRST_PAUSE, _LONGEST_GRAPH_PAUSE)
+        with tf.control_dependencies([_sleep(pause)]):
+            return [slept + pause, *try_once()[1:]]
 
     def keep_trying() -> Any:
-        deadline = tf.timestamp() + (np.inf if gate.timeout is None else gate.timeout)
-
-        def is_waiting(_: tf.Tensor, now: tf.Tensor, status: tf.Tensor, __: Any) -> tf.Tensor:
-            return tf.equal(status[0], WAIT) & (now < deadline) & (gate.timeout != 0)
-
-        def try_again(pause: tf.Tensor, *_: Any) -> list[Any]:
-            with tf.control_dependencies([_sleep(pause)]):
-                return [tf.minimum(2 * pause, _LONGEST_GRAPH_PAUSE), tf.timestamp(), *try_once()]
-
-        start = [tf.constant(_FIRST_PAUSE), tf.zeros([], tf.float64), status, result]
-        shapes = [x.shape for x in start[:3]] + [tf.nest.map_structure(lambda x: x.shape, result)]
-        *_, last, outcome = tf.while_loop(is_waiting, try_again, start, shapes, 1)
-        left = _branch(gate, tf.equal(last[0], WAIT), gate.give_up, lambda _: tf.constant(False))
+        start = [tf.zeros([], tf.float64), *try_once()[1:]]
+        shapes = tf.nest.map_structure(lambda tensor: tensor.shape, start)
+        _, last, outcome = tf.while_loop(is_waiting, try_again, start, shapes, 1)
+        left = tf.cond(tf.equal(last[0], WAIT), gate.give_up, lambda: tf.constant(False))
         counts = [part for i, name in enumerate(gate.labels, 2) for part in (name, last[i])]
         checked = []
         with tf.control_dependencies([left]):
@@ -100,7 +125,8 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> 
                 checked += checks.require(is_other, gate.messages[verdict], *counts)
         return tf.nest.map_structure(lambda tensor: checks.after(checked, tensor), outcome)
 
-    return _branch(gate, tf.not_equal(status[0], GO), keep_trying, lambda _: result)
+    first = try_once()
+    return tf.cond(first.went, lambda: first.result, _aside(gate, keep_trying))
 
 
 def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
@@ -129,17 +155,15 @@ def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> A
     return result
 
 
-def _branch(
-    gate: Gate, condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[Any], Any]
-) -> Any:
-    """Is `control.branch`, but not as one op on a cluster.
+def _aside(gate: Gate, branch: Callable[[], Any]) -> Callable[[], Any]:
+    """Returns a branch that is seldom taken as one op, since TensorFlow visits each op it skips.
 
-    One op cannot use the variables of two servers, and TensorFlow 2.15 cannot send it to one.
+    Not so on a cluster: one op cannot use the variables of two servers, and TensorFlow 2.15 cannot
+    send it to one.
     """
-    if gate.changes is not None and tf.DeviceSpec.from_string(gate.changes.device).job != "ps":
-        return control.branch(condition, then, otherwise, is_host(gate.changes.device))
-    first = control.trace(then)
-    return tf.cond(condition, first, lambda: otherwise(first.structured_outputs))
+    if gate.changes is None or tf.DeviceSpec.from_string(gate.changes.device).job == "ps":
+        return branch
+    return control.trace(branch, experimental_attributes=tf_internals.NEVER_INLINED)
 
 
 def _wait_for_change(gate: Gate, seen: float, until: float) -> None:
@@ -159,7 +183,7 @@ def _wait_for_change(gate: Gate, seen: float, until: float) -> None:
 
 def _sleep(seconds: tf.Tensor) -> tf.Tensor:
     """Returns a tensor that takes this long to compute. Only a dataset can sleep in a graph."""
-    types = {"output_types": [tf.float32], "output_shapes": [[]]}
+    types = {"output_types": [tf.float64], "output_shapes": [[]]}
     one = tf.raw_ops.TensorDataset(components=[seconds], output_shapes=[[]])
     # It sleeps twice: before its element, and before it says that there is no other.
     microseconds = tf.cast(seconds * (1e6 / 2), tf.int64)

@@ -87,21 +87,21 @@ class Router:
         assert self._state.pacing is not None
         limiter = self._state.pacing.limiter
 
-        def judge() -> tf.Tensor:
+        def judge() -> waiting.Judgement:
             census = self._census()
-            is_open = tf.reduce_all(census.is_open > 0)
-            waits = tf.where(is_open, waiting.WAIT, waiting.CLOSED)
-            verdict = tf.where(self._allows_draw(census), waiting.GO, waits)
-            counts = [verdict, 0, tf.reduce_sum(census.drawable), tf.reduce_max(census.owed)]
-            return tf.stack([tf.cast(count, tf.float64) for count in counts])
 
-        def try_once() -> tuple[tf.Tensor, tf.Tensor]:
-            status = judge()
-            return status, tf.equal(status[0], waiting.GO)
+            def refusal() -> tf.Tensor:
+                verdict = tf.where(tf.reduce_all(census.is_open > 0), waiting.WAIT, waiting.CLOSED)
+                counts = [verdict, 0, tf.reduce_sum(census.drawable), tf.reduce_max(census.owed)]
+                return tf.stack([tf.cast(count, tf.float64) for count in counts])
+
+            return waiting.Judgement(self._allows_draw(census), refusal)
 
         messages = pacing.draw_messages(limiter, label, self._state.needs)
-        gate = waiting.Gate(judge, pacing.LABELS, messages, limiter.timeout)
-        return self.runner.gated(gate._replace(ends_quietly=ends_quietly), try_once)
+        gate = waiting.Gate(
+            judge, pacing.LABELS, messages, limiter.timeout, ends_quietly=ends_quietly
+        )
+        return self.runner.gated(gate, lambda: waiting.attempt(gate, lambda: tf.constant(True)))
 
     @traced
     def _draw(
