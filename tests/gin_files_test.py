@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import sys
 import tempfile
 
 import support  # noqa: F401
@@ -37,7 +38,7 @@ class GinFilesTest(parameterized.TestCase):
 
     def write(self, name, text, encoding="utf-8"):
         path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(text.encode(encoding))
         return path
 
@@ -91,6 +92,17 @@ class GinFilesTest(parameterized.TestCase):
         values = [gin.query_parameter(f"%{name}") for name in ("NEAR", "HERE", "SHADOW", "FAR")]
         self.assertEqual(values, ["beside", 1, 2, 3])
         self.assertEqual(gin.query_parameter("meta/CircularBuffer.buffer_size"), 20_000)
+
+    def test_an_include_may_lie_in_an_importable_package(self):
+        self.write("site/own_package/__init__.py", "")
+        self.write("site/own_package/base.gin", "PACKAGED = 1")
+        sys.path.append(str(self.folder / "site"))
+        self.addCleanup(sys.path.pop)
+        include = "include 'own_package/base.gin'"
+        for text, bindings in ((include, []), ("", [include])):
+            gin.clear_config()
+            gin_files.parse(self.write("own.gin", text), bindings)
+            self.assertEqual(gin.query_parameter("%PACKAGED"), 1)
 
     def test_an_include_inside_a_string_is_only_text(self):
         gin_files.parse(self.write("own.gin", 'NOTE = """\ninclude "gone.gin"\n"""'), [])

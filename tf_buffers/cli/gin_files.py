@@ -29,10 +29,8 @@ class _Explained(ValueError):
 
 def find(name: str, beside: pathlib.Path = pathlib.Path()) -> pathlib.Path:
     """Returns the file at the path `name`, or else the shipped file of that name."""
-    for folder in (beside, pathlib.Path(), _SHIPPED):
-        path = folder / os.path.expanduser(name)
-        if path.exists():
-            return path
+    if path := _look_for(name, beside):
+        return path
     runs = [path.name for path in _SHIPPED.glob("*.gin") if b"--root_dir" in path.read_bytes()]
     shipped = ", ".join(sorted(runs))
     raise FileNotFoundError(f"There is no gin file {name}. Give a path, or one of: {shipped}.")
@@ -68,14 +66,22 @@ def cause(error: Exception) -> str:
     return str(error).split("\n  In call to configurable")[0]
 
 
+def _look_for(name: str, beside: pathlib.Path) -> pathlib.Path | None:
+    paths = (folder / os.path.expanduser(name) for folder in (beside, pathlib.Path(), _SHIPPED))
+    return next(filter(pathlib.Path.exists, paths), None)
+
+
 @contextlib.contextmanager
 def _reading_files() -> Iterator[None]:
     """Makes gin open every file, included ones too, through `find` and in its own encoding."""
     opened: list[pathlib.Path] = []
 
+    def folder() -> pathlib.Path:
+        return opened[-1].parent if opened else pathlib.Path()
+
     @contextlib.contextmanager
     def read(name: str) -> Iterator[io.StringIO]:
-        path = find(name, opened[-1].parent) if opened else pathlib.Path(name)
+        path = find(name, folder())
         if any(path.samefile(other) for other in opened):
             raise _Explained(f"{path} includes itself. Rename it, or remove the include.")
         content = path.read_bytes()
@@ -87,14 +93,17 @@ def _reading_files() -> Iterator[None]:
             yield source
         opened.pop()
 
-    gin.config.register_file_reader(read, lambda _: True)
-    # Gin has no public way to put a reader before its own, which fails on a byte-order mark.
+    def is_found(name: str) -> bool:
+        return _look_for(name, folder()) is not None
+
+    # Gin has no public way to put a reader before its own, which fails on a byte-order mark. What
+    # we lack it may find in a package, and if not, the last reader says so.
     readers = gin.config._FILE_READERS
-    readers.insert(0, readers.pop())
+    readers[:] = [(read, is_found), *readers, (read, lambda _: True)]
     try:
         yield
     finally:
-        del readers[0]
+        readers[:] = [reader for reader in readers if reader[0] is not read]
 
 
 @contextlib.contextmanager
