@@ -319,6 +319,22 @@ class LifeTest(modes.TestCase):
             with self.assertRaisesRegex(TypeError, rf"{entry.cls.__name__} cannot be.*save\(\)"):
                 how(entry.make())
 
+    def test_a_subclass_may_say_how_to_copy_it(self):
+        class ByState(tfb.ReplayBuffer):
+            def __getstate__(self):
+                return self.data_spec, self.capacity
+
+            def __setstate__(self, state):
+                self.__init__(*state)
+
+        class ByCall(tfb.ReplayBuffer):
+            def __reduce__(self):
+                return ByCall, (self.data_spec, self.capacity)
+
+        for kind in (ByState, ByCall):
+            twin = copy.deepcopy(kind(tf.TensorSpec([]), 5))
+            self.assertEqual((type(twin), twin.capacity, twin.add(1)), (kind, 5, 0))
+
     @parameterized.parameters(*_MAKERS)
     def test_a_huge_buffer_is_refused_before_it_is_allocated(self, kind):
         for spec, size in ((tf.TensorSpec([]), 1e19), (tf.TensorSpec([10**5, 10**5]), 1000)):

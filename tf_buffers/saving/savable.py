@@ -74,7 +74,7 @@ class Savable(CheckpointNode, abc.ABC):
     def __copy__(self) -> "Savable":
         return self  # A shallow copy would share all its state.
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __getstate__(self) -> NoReturn:
         raise TypeError(
             f"A {type(self).__name__} cannot be pickled or deep-copied, since it holds a lock and "
             "TensorFlow's variables. Call its save(), and restore() on a new one."
