@@ -175,6 +175,34 @@ class DatasetTest(modes.TestCase):
             buffer.add(steps.make(value))
             self.assertAllEqual(next(iterator)[0].action, [value])
 
+    @parameterized.parameters((None,), (tfb.RateLimiter(timeout=1),))
+    def test_a_dataset_follows_a_variable_batch_size(self, limiter):
+        ring = tfb.ReplayBuffer(tf.TensorSpec([]), 8, limiter=limiter)
+        episodes = tfb.TrajectoryReplayBuffer(tf.TensorSpec([]), 8, max_length=2, limiter=limiter)
+        ring.add(1)
+        for _ in range(3):
+            episodes.append_trajectory([1, 2])
+        size = tf.Variable(1)
+        datasets = [ring.as_dataset(size), episodes.as_dataset(size), episodes.as_dataset(size, 2)]
+        iterators = list(map(iter, datasets))
+        for value in (2, 3):
+            size.assign(value)
+            self.assertEqual([len(next(batches)[0]) for batches in iterators], [value] * 3)
+
+    def test_a_dataset_calls_the_draw_of_a_subclass(self):
+        class Ring(tfb.ReplayBuffer):
+            def sample(self, size):
+                return tfb.Sample(tf.constant(7), super().sample(size).info)
+
+        class Episodes(tfb.TrajectoryReplayBuffer):
+            def sample_trajectories(self, size):
+                return tfb.Sample(tf.constant(8), super().sample_trajectories(size).info)
+
+        ring, episodes = Ring(tf.TensorSpec([]), 8), Episodes(tf.TensorSpec([]), 8, max_length=2)
+        ring.add(1)
+        episodes.append_trajectory([1, 2])
+        self.assertEqual([next(iter(b.as_dataset(1)))[0] for b in (ring, episodes)], [7, 8])
+
     def test_the_batch_size_may_be_a_tensor(self):
         buffer = tfb.ReplayBuffer(steps.SPEC, 8, reader=tfb.NStepReader(2, 1))
         buffer.extend(steps.make(range(8)))

@@ -1,5 +1,7 @@
 """What every buffer with a spec offers."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -115,13 +117,22 @@ class Buffer(Savable, Source):
         sampler = self.sampler
         return [sampler._varying_beta() if isinstance(sampler, PrioritizedSampler) else None]
 
-    def _dataset(self, batch_size: Any, **shape: Any) -> tf.data.Dataset:
-        """Returns a dataset of what `_draw` gives."""
-        count, engine = conversion.count("batch_size", batch_size), self._engine
+    def _drawn_from(self) -> list["Buffer"]:
+        return [self]
+
+    def _dataset(self, sample: Callable[..., Any], size: Any, **shape: Any) -> tf.data.Dataset:
+        """Returns a dataset of what `_draw` gives.
+
+        An endless one calls `sample`, the public method for that, which a subclass may override.
+        Each draw checks `size` anew, since it may be a variable.
+        """
+        count = functools.partial(conversion.count, "batch_size", size)
+        count()
         if isinstance(self.sampler, EpochSampler):
+            engine = self._engine
             return datasets.passes(
-                engine.begin_pass, lambda *state: engine.continue_pass(*state, count, **shape)
+                engine.begin_pass, lambda *state: engine.continue_pass(*state, count(), **shape)
             )
         if self._may_end:
-            return datasets.until_closed(lambda: self._draw(count, ends_quietly=True, **shape))
-        return datasets.endless(lambda: self._draw(count, **shape))
+            return datasets.until_closed(lambda: self._draw(count(), ends_quietly=True, **shape))
+        return datasets.endless(lambda: sample(size, **shape))

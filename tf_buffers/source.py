@@ -133,6 +133,10 @@ class Source(abc.ABC):
     def _betas(self) -> list[conversion.Value | None]:
         """Returns each sampler's `beta` as it is now, or None where that does not vary."""
 
+    @abc.abstractmethod
+    def _drawn_from(self) -> list[Any]:
+        """Returns the buffers that a draw comes from."""
+
     def _draw(self, batch_size: int | tf.Tensor, **options: Any) -> Any:
         """Draws a batch of the items that `gather` gives. See `Engine.sample` for the options."""
         return self._engine.sample(batch_size, *self._betas(), **options)

@@ -46,8 +46,10 @@ class StepBuffer(Buffer):
         It is endless, except that with an `EpochSampler` each pass is one fresh epoch, and that
         it ends where it would wait for a closed buffer. It never reads ahead. Add `.prefetch`
         for that, and mind that a prefetching dataset is another thread: see `exclusive`.
+
+        It calls `sample`, which a subclass may override, unless it is a dataset that can end.
         """
-        return self._dataset(batch_size)
+        return self._dataset(self.sample, batch_size)
 
     def can_sample(self, batch_size: int | tf.Tensor = 1) -> tf.Tensor:
         """Returns whether `batch_size` items are drawable.

@@ -1,5 +1,6 @@
 """The buffer of whole episodes."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -223,15 +224,17 @@ class TrajectoryReplayBuffer(Buffer):
         It is like that of a `ReplayBuffer`: it may be built while empty, and never reads ahead.
         """
         if portion_length is None:
-            return self._dataset(batch_size, trim=bool(trim))
+            shape = {"trim": True} if trim else {}  # An override may not know of `trim`.
+            return self._dataset(self.sample_trajectories, batch_size, **shape)
         if trim:
             raise ValueError("trim is for whole trajectories. Leave it out, or portion_length.")
-        count = conversion.count("batch_size", batch_size)
+        count = functools.partial(conversion.count, "batch_size", batch_size)
+        count()
         length = validate.whole_number("portion_length", portion_length)
         if self._may_end:
             options = {"length": length, "pad": False, "ends_quietly": True}
-            return datasets.until_closed(lambda: self._reads.draw_portions(count, **options))
-        return datasets.endless(lambda: self.sample_trajectories_portion(count, length))
+            return datasets.until_closed(lambda: self._reads.draw_portions(count(), **options))
+        return datasets.endless(lambda: self.sample_trajectories_portion(batch_size, length))
 
     def can_sample(self, batch_size: int = 1) -> tf.Tensor:
         """Returns whether `batch_size` *steps* are held."""

@@ -1,5 +1,6 @@
 """TF-Agents' `Learner`, on a buffer."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -66,15 +67,16 @@ class ReplayLearner(Learner):
             if learner_kwargs.pop(name, None):
                 raise ValueError(f"ReplayLearner draws from its buffer. Leave out {name}.")
         _refuse_parameter_servers(learner_kwargs.get("strategy") or tf.distribute.get_strategy())
-        validate.instance("buffer", buffer, Source, "ReplayBuffer(spec, capacity)")
+        if not hasattr(buffer, "_drawn_from"):  # What forwards its attributes to a buffer will do.
+            validate.instance("buffer", buffer, Source, "ReplayBuffer(spec, capacity)")
         _check_priority_fn(agent, buffer, priority_fn)
         self._buffer = buffer
         self._priority_fn = priority_fn or priorities.reported_td_errors
         batch_size = validate.whole_number("batch_size", batch_size)
-        options = {"trim": True} if pairings.takes_trimmed(agent, buffer) else {}
+        sample = _sampling(agent, buffer)
 
         def draw() -> Sample:
-            data, info = buffer._draw(batch_size, **options)
+            data, info = sample(batch_size)
             return Sample(to_experience(data, agent_gamma=agent_gamma), info)
 
         # Not `as_dataset`, which ends with an `EpochSampler`'s epoch.
@@ -117,6 +119,13 @@ class ReplayLearner(Learner):
 
     def _joined(self, per_replica: Any) -> tf.Tensor:
         return tf.concat(self.strategy.experimental_local_results(per_replica), 0)
+
+
+def _sampling(agent: TFAgent, buffer: Any) -> Callable[[int], Sample]:
+    """Returns what draws the agent's items. A public method comes first: a user may override it."""
+    if pairings.takes_trimmed(agent, buffer):
+        return functools.partial(getattr(buffer, "sample_trajectories", buffer._draw), trim=True)
+    return getattr(buffer, "sample_trajectories", buffer.sample)
 
 
 def _refuse_parameter_servers(strategy: tf.distribute.Strategy) -> None:

@@ -14,9 +14,7 @@ import tensorflow as tf
 from tf_agents import agents
 from tf_agents.trajectories import Trajectory
 
-from tf_buffers.buffer import Buffer
 from tf_buffers.elements import LAST, SampleInfo
-from tf_buffers.mixture import Mixture
 from tf_buffers.readers.step import StepReader
 from tf_buffers.readers.window import WindowReader
 from tf_buffers.replay.step_buffer import StepBuffer
@@ -70,7 +68,7 @@ class Items:
 
 def takes_trimmed(agent: agents.TFAgent, source: Source) -> bool:
     """Returns whether the items are trajectories that the agent can take trimmed."""
-    members = _members(source)
+    members = source._drawn_from()
     if not all(isinstance(member, TrajectoryReplayBuffer) for member in members):
         return False
     # The others never train on a batch's last step, which must then be a boundary or padding.
@@ -84,7 +82,7 @@ def describe(source: Source, batch_size: int, shape: tf.TensorShape, agent_gamma
 
     A mixture's have every flaw of any member's.
     """
-    members, time_shape = _members(source), tuple(shape.as_list()[1:])
+    members, time_shape = source._drawn_from(), tuple(shape.as_list()[1:])
     readers = [member.reader for member in members if isinstance(member, StepBuffer)]
     windows = [reader for reader in readers if isinstance(reader, WindowReader)]
     has_trajectories = len(readers) < len(members)
@@ -106,11 +104,6 @@ def describe(source: Source, batch_size: int, shape: tf.TensorShape, agent_gamma
         weighted=bool(samplers),
         agent_gamma=agent_gamma,
     )
-
-
-def _members(source: Any) -> list[Buffer]:
-    """Returns the buffers that a draw from `source` comes from."""
-    return source._drawn_from() if isinstance(source, Mixture) else [source]
 
 
 def problems(agent: agents.TFAgent, items: Items) -> list[str]:
