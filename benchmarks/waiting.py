@@ -53,26 +53,31 @@ def waiters() -> str:
     buffer = ours_waiting.buffer(limiter=tfb.RateLimiter())
     block, rng = w.steps(w.WINDOW), np.random.default_rng(0)
 
-    def wait(draw: Callable[[], object], seconds: float) -> tuple[float, float]:
+    def wait(
+        draw: Callable[[], object], add: Callable[[], object], seconds: float
+    ) -> tuple[float, float]:
         buffer.clear()
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             woken = pool.submit(lambda: (draw(), time.perf_counter())[1])
             began = time.process_time()
             time.sleep(seconds)
             share = (time.process_time() - began) / seconds
-            buffer.extend(block)
+            add()
             added = time.perf_counter()
             return share, max(woken.result() - added, 0)
 
-    def eager() -> object:
-        return buffer.sample(w.BATCH)
-
+    eager = (lambda: buffer.sample(w.BATCH), lambda: buffer.extend(block))
+    draw_in_graph, add_in_graph = map(tf.function, eager)
+    pairs = {
+        "Eager": eager,
+        "In a graph": (draw_in_graph, eager[1]),
+        "Eager, for an add in a graph": (eager[0], add_in_graph),
+    }
     rows = []
-    draws = {"Eager": eager, "In a graph": tf.function(eager), "Eager, beside a graph": eager}
-    for name, draw in draws.items():  # In this order, since a buffer remembers any graph.
-        wait(draw, 0.1)  # Traces.
-        share = min(wait(draw, 1)[0] for _ in range(3))
-        delays = [1e3 * wait(draw, rng.uniform(0.1, 0.15))[1] for _ in range(_WAKINGS)]
+    for name, pair in pairs.items():  # In this order, since a buffer remembers any graph.
+        wait(*pair, 0.1)  # Traces.
+        share = min(wait(*pair, 1)[0] for _ in range(3))
+        delays = [1e3 * wait(*pair, rng.uniform(0.1, 0.15))[1] for _ in range(_WAKINGS)]
         rows.append([name, f"{share:.1%}", *(f"{d:.1f}" for d in np.percentile(delays, [50, 95]))])
     header = ["A waiting draw", "Of a core", "Returns after, ms: median", "95th percentile"]
     return report._table(header, rows)

@@ -206,14 +206,15 @@ class Pacing:
         if is_warm is not None:
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
             access.increase(self._owed, masks.select(is_warm, gain, 0))
-        self._answer(self._draw_lacks_items)
+        self._answer(draws=True)
 
     def note_draw(self, count: tf.Tensor) -> None:
         """Counts `count` items drawn."""
         if self.limiter.samples_per_insert:
             access.increase(self._owed, -tf.cast(count, tf.float64))
         access.increase(self._samples, count)
-        self._answer(self._add_lacks_room)
+        if self._is_queue or self.limiter.samples_per_insert:  # Else nothing waits for a draw.
+            self._answer(adds=True)
 
     def note_change(self) -> None:
         """Has waiting calls look again."""
@@ -222,7 +223,7 @@ class Pacing:
     def clear(self) -> None:
         """Notes that the buffer was cleared."""
         access.fill(self._owed, 0)
-        self._answer(self._add_lacks_room, self._draw_lacks_items)
+        self._answer(adds=True, draws=True)
 
     def stats(self) -> dict[str, tf.Tensor]:
         """Returns what a limiter adds to `stats()`."""
@@ -235,7 +236,7 @@ class Pacing:
     @atomic
     def _give_up(self) -> tf.Tensor:
         # Any other call that still waits says so again.
-        self._answer(self._add_lacks_room, self._draw_lacks_items)
+        self._answer(adds=True, draws=True)
         return tf.constant(True)
 
     def _gate(self, judge: Callable[[], Judgement], messages: dict[int, str]) -> Gate:
@@ -252,9 +253,12 @@ class Pacing:
         access.increase(self._changes, tf.cast(is_waiting & ~was_set, tf.int64))
         access.assign(flag, is_waiting | was_set)
 
-    def _answer(self, *flags: tf.Variable) -> None:
-        for flag in flags:
-            access.assign(flag, False)
+    def _answer(self, *, adds: bool = False, draws: bool = False) -> None:
+        """Forgets what waiting calls have said, and has them look again."""
+        if adds and self._is_queue:
+            access.assign(self._add_lacks_room, False)
+        if draws and self.limiter.samples_per_insert:
+            access.assign(self._draw_lacks_items, False)
         self.note_change()
 
 

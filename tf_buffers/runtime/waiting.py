@@ -1,5 +1,6 @@
 """Calls that wait, outside the lock, until they may go ahead."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from tf_buffers.runtime.bell import Bell
 GO, WAIT, CLOSED, NEVER = range(4)
 """The verdicts on a call. After the last two, waiting longer would not help."""
 
-_FIRST_PAUSE = 5e-5  # Seconds. Each pause is twice the last.
-_LONGEST_EAGER_PAUSE = 2e-3
+_FIRST_PAUSE = 5e-5  # Seconds. Each pause is this much longer than the wait so far.
+_LONGEST_EAGER_PAUSE = 4e-3
 _LONGEST_GRAPH_PAUSE = 1.8e-2
 _LONGEST_LISTENING_PAUSE = 5e-2  # A restore does not ring.
 _LONGEST_WITHOUT_TRYING = 0.25
@@ -135,11 +136,12 @@ def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> A
     if gate.is_open is not None or (status := status.numpy())[0] == GO:
         return result
     if status[0] == WAIT and gate.timeout != 0:
-        deadline = time.monotonic() + (np.inf if gate.timeout is None else gate.timeout)
+        began = time.monotonic()
+        deadline = began + (np.inf if gate.timeout is None else gate.timeout)
         try:
             while status[0] == WAIT and time.monotonic() < deadline:
                 until = min(deadline, time.monotonic() + _LONGEST_WITHOUT_TRYING)
-                _wait_for_change(gate, status[1], until)
+                _wait_for_change(gate, status[1], began, until)
                 status, result = try_once()
                 status = status.numpy()
         finally:
@@ -166,19 +168,18 @@ def _aside(gate: Gate, branch: Callable[[], Any]) -> Callable[[], Any]:
     return control.trace(branch, experimental_attributes=tf_internals.NEVER_INLINED)
 
 
-def _wait_for_change(gate: Gate, seen: float, until: float) -> None:
+def _wait_for_change(gate: Gate, seen: float, began: float, until: float) -> None:
     """Sleeps until `gate.changes` moves. Reading it costs a tenth of trying the call again."""
     if gate.changes is None or gate.bell is None:
         return time.sleep(_LONGEST_GRAPH_PAUSE)
     gate.bell.ring()  # The attempt may have told the other side to make allowance.
-    pause = _FIRST_PAUSE
+    read = functools.partial(
+        tf.raw_ops.ReadVariableOp, resource=gate.changes.handle, dtype=tf.int64
+    )
     with gate.bell.listening() as sleep:
-        while (left := until - time.monotonic()) > 0:
-            sleep(min(pause, left))
-            if int(tf.raw_ops.ReadVariableOp(resource=gate.changes.handle, dtype=tf.int64)) != seen:
-                break
+        while (now := time.monotonic()) < until and int(read()) == seen:
             longest = _LONGEST_EAGER_PAUSE if gate.bell.is_bypassed else _LONGEST_LISTENING_PAUSE
-            pause = min(2 * pause, longest)
+            sleep(min(now - began + _FIRST_PAUSE, longest, until - now))
 
 
 def _sleep(seconds: tf.Tensor) -> tf.Tensor:
