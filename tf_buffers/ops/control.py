@@ -29,12 +29,7 @@ def trace(function: Callable[..., Any], *signature: tf.TensorSpec, **options: An
     return tf.function(function, autograph=False, **options).get_concrete_function(*signature)
 
 
-def branch(
-    condition: tf.Tensor,
-    then: Callable[[], Any],
-    otherwise: Callable[[Any], Any],
-    on_host: bool = False,
-) -> Any:
+def branch(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[Any], Any]) -> Any:
     """Is `tf.cond` outside XLA, as one op.
 
     TensorFlow spreads `tf.cond` out into the graph around it, which then runs a third slower.
@@ -43,8 +38,6 @@ def branch(
         condition: a scalar.
         then: builds the first branch.
         otherwise: gets the specs of what `then` returns, and may use only tensors that it does.
-        on_host: whether all is on a CPU. Elsewhere a branch is a call of its own, which costs
-            time, but lets an op with no kernel on the device move.
     """
     first = trace(then)
     specs = tf.nest.map_structure(
@@ -61,15 +54,14 @@ def branch(
 
         return trace(call)
 
-    branches = [first, with_inputs_of_first(lambda: otherwise(specs))]
-    if not on_host:
-        branches = list(map(with_inputs_of_first, branches))
+    # Each branch is a call of its own, which lets an op with no kernel on the device move.
+    second = with_inputs_of_first(lambda: otherwise(specs))
     outputs = tf.raw_ops.If(
         cond=condition,
         input=first.captured_inputs,
         Tout=[spec.dtype for spec in tf.nest.flatten(specs)],
-        then_branch=branches[0],
-        else_branch=branches[1],
+        then_branch=with_inputs_of_first(first),
+        else_branch=with_inputs_of_first(second),
         output_shapes=[spec.shape for spec in tf.nest.flatten(specs)],
     )
     return tf.nest.pack_sequence_as(specs, outputs)
