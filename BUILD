@@ -323,7 +323,6 @@ py_library(
         ":base",
         ":buffer",
         ":gin",
-        ":mixture",
         ":ops",
         ":readers",
         ":replay",
