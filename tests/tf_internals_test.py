@@ -40,6 +40,11 @@ class InternalsTest(modes.TestCase):
         for xla in (False, True):
             self.assertEqual(tf.function(lambda: tf_internals.in_xla(), jit_compile=xla)(), xla)
 
+    def test_a_function_graphs_capture(self):
+        handles = [tf.Variable(0).handle, tf.Variable(1).handle]
+        function = tf.function(lambda: tf_internals.capture(handles)).get_concrete_function()
+        self.assertEqual(list(map(id, function.captured_inputs)), list(map(id, handles)))
+
     def test_the_eager_contexts_device_name(self):
         with tf.device("CPU:0"):
             self.assertEndsWith(tf_internals.eager_device(), "CPU:0")

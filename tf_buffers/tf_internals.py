@@ -23,6 +23,12 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def capture(tensors: list[tf.Tensor]) -> None:
+    """Makes outer tensors arguments of the function being traced, with no op that uses them."""
+    for tensor in tensors:
+        tf.compat.v1.get_default_graph().capture(tensor)
+
+
 def eager_device() -> str:
     """Returns the device of the enclosing eager `tf.device`, or an empty string."""
     return context.context().device_name

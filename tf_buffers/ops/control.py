@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_buffers import tf_internals
 from tf_buffers.ops.checks import in_xla
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
@@ -39,23 +40,25 @@ def branch(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[A
         then: builds the first branch.
         otherwise: gets the specs of what `then` returns, and may use only tensors that it does.
     """
-    first = trace(then)
+    # Each branch only calls a function that stays apart. That lets an op with no kernel on the
+    # device move. And if an op of the branch itself merely waited for an argument, a Session
+    # would tie it to the wrong side of any `tf.cond` around it, and silently skip the whole.
+    first = trace(then, experimental_attributes=tf_internals.NEVER_INLINED)
     specs = tf.nest.map_structure(
         lambda tensor: tf.TensorSpec(tensor.shape, tensor.dtype), first.structured_outputs
     )
     if tf.executing_eagerly():
         return first() if condition else otherwise(specs)
 
+    second = trace(lambda: otherwise(specs), experimental_attributes=tf_internals.NEVER_INLINED)
+
     def with_inputs_of_first(function: Callable[[], Any]) -> Any:
         def call() -> Any:
-            for tensor in first.captured_inputs:  # Both branches must capture these, in order.
-                tf.identity_n([tensor])
+            tf_internals.capture(first.captured_inputs)  # Both branches need these, in order.
             return function()
 
         return trace(call)
 
-    # Each branch is a call of its own, which lets an op with no kernel on the device move.
-    second = with_inputs_of_first(lambda: otherwise(specs))
     outputs = tf.raw_ops.If(
         cond=condition,
         input=first.captured_inputs,
