@@ -93,16 +93,36 @@ class GinFilesTest(parameterized.TestCase):
         self.assertEqual(values, ["beside", 1, 2, 3])
         self.assertEqual(gin.query_parameter("meta/CircularBuffer.buffer_size"), 20_000)
 
-    def test_an_include_may_lie_in_an_importable_package(self):
-        self.write("site/own_package/__init__.py", "")
-        self.write("site/own_package/base.gin", "PACKAGED = 1")
+    def site(self):
         sys.path.append(str(self.folder / "site"))
         self.addCleanup(sys.path.pop)
+
+    def test_an_include_may_lie_in_an_importable_package(self):
+        self.write("site/own_package/__init__.py", "")
+        self.write("site/own_package/base.gin", "include 'sibling.gin'")
+        self.write("site/own_package/sibling.gin", "PACKAGED = 1", "utf-8-sig")
+        self.site()
         include = "include 'own_package/base.gin'"
         for text, bindings in ((include, []), ("", [include])):
             gin.clear_config()
             gin_files.parse(self.write("own.gin", text), bindings)
             self.assertEqual(gin.query_parameter("%PACKAGED"), 1)
+
+    @parameterized.parameters(
+        ("own_package/bad.gin", "Cannot read line 1 of .*bad.gin"),
+        ("own_package/loop.gin", "loop.gin includes itself"),
+        ("own_package/gone.gin", "There is no gin file"),
+        ("own_folder/gone.gin", "There is no gin file"),
+        ("../gone.gin", "There is no gin file"),
+    )
+    def test_a_mistake_in_a_package_is_named(self, name, cause):
+        self.write("site/own_folder/other.gin", "")
+        self.write("site/own_package/__init__.py", "")
+        self.write("site/own_package/bad.gin", "A = = 1")
+        self.write("site/own_package/loop.gin", "include 'own_package/loop.gin'")
+        self.site()
+        with self.assertRaisesRegex((ValueError, FileNotFoundError), cause):
+            gin_files.parse(self.write("own.gin", f"include '{name}'"), [])
 
     def test_an_include_inside_a_string_is_only_text(self):
         gin_files.parse(self.write("own.gin", 'NOTE = """\ninclude "gone.gin"\n"""'), [])

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import inspect
 import io
 import json
@@ -28,9 +29,10 @@ class _Explained(ValueError):
 
 
 def find(name: str, beside: pathlib.Path = pathlib.Path()) -> pathlib.Path:
-    """Returns the file at the path `name`, or else the shipped file of that name."""
-    if path := _look_for(name, beside):
-        return path
+    """Returns the file at the path `name`, or else the shipped or packaged file of that name."""
+    for path in _places(os.path.expanduser(name), beside):
+        if path.exists():
+            return path
     runs = [path.name for path in _SHIPPED.glob("*.gin") if b"--root_dir" in path.read_bytes()]
     shipped = ", ".join(sorted(runs))
     raise FileNotFoundError(f"There is no gin file {name}. Give a path, or one of: {shipped}.")
@@ -66,9 +68,12 @@ def cause(error: Exception) -> str:
     return str(error).split("\n  In call to configurable")[0]
 
 
-def _look_for(name: str, beside: pathlib.Path) -> pathlib.Path | None:
-    paths = (folder / os.path.expanduser(name) for folder in (beside, pathlib.Path(), _SHIPPED))
-    return next(filter(pathlib.Path.exists, paths), None)
+def _places(name: str, beside: pathlib.Path) -> Iterator[pathlib.Path]:
+    yield from (folder / name for folder in (beside, pathlib.Path(), _SHIPPED))
+    package, file = os.path.split(name)
+    with contextlib.suppress(ImportError, ValueError):
+        if (spec := importlib.util.find_spec(package.replace("/", "."))) and spec.origin:
+            yield pathlib.Path(spec.origin).parent / file
 
 
 @contextlib.contextmanager
@@ -76,12 +81,9 @@ def _reading_files() -> Iterator[None]:
     """Makes gin open every file, included ones too, through `find` and in its own encoding."""
     opened: list[pathlib.Path] = []
 
-    def folder() -> pathlib.Path:
-        return opened[-1].parent if opened else pathlib.Path()
-
     @contextlib.contextmanager
     def read(name: str) -> Iterator[io.StringIO]:
-        path = find(name, folder())
+        path = find(name, opened[-1].parent if opened else pathlib.Path())
         if any(path.samefile(other) for other in opened):
             raise _Explained(f"{path} includes itself. Rename it, or remove the include.")
         content = path.read_bytes()
@@ -93,17 +95,14 @@ def _reading_files() -> Iterator[None]:
             yield source
         opened.pop()
 
-    def is_found(name: str) -> bool:
-        return _look_for(name, folder()) is not None
-
-    # Gin has no public way to put a reader before its own, which fails on a byte-order mark. What
-    # we lack it may find in a package, and if not, the last reader says so.
+    # Gin has no public way to put a reader before its own, which fails on a byte-order mark. A URL
+    # is left to the readers that a program has registered.
     readers = gin.config._FILE_READERS
-    readers[:] = [(read, is_found), *readers, (read, lambda _: True)]
+    readers.insert(0, (read, lambda name: "://" not in name))
     try:
         yield
     finally:
-        readers[:] = [reader for reader in readers if reader[0] is not read]
+        del readers[0]
 
 
 @contextlib.contextmanager
