@@ -198,10 +198,15 @@ class DatasetTest(modes.TestCase):
             def sample_trajectories(self, size):
                 return tfb.Sample(tf.constant(8), super().sample_trajectories(size).info)
 
+        class Mixed(tfb.Mixture):
+            def sample(self, size):
+                return tfb.Sample(tf.constant(9), super().sample(size).info)
+
         ring, episodes = Ring(tf.TensorSpec([]), 8), Episodes(tf.TensorSpec([]), 8, max_length=2)
         ring.add(1)
         episodes.append_trajectory([1, 2])
-        self.assertEqual([next(iter(b.as_dataset(1)))[0] for b in (ring, episodes)], [7, 8])
+        sources = (ring, episodes, Mixed([ring], [1]))
+        self.assertEqual([next(iter(source.as_dataset(1)))[0] for source in sources], [7, 8, 9])
 
     def test_the_batch_size_may_be_a_tensor(self):
         buffer = tfb.ReplayBuffer(steps.SPEC, 8, reader=tfb.NStepReader(2, 1))

@@ -163,8 +163,9 @@ class LearnerSourcesTest(modes.TestCase):
             self.learner(agent, buffer, 4)
         with self.assertRaisesRegex(ValueError, "priority_fn needs priorities"):
             self.learner(agent, buffer, 4, priority_fn=max)
-        with self.assertRaisesRegex(TypeError, "buffer must be like ReplayBuffer"):
-            self.learner(agent, [buffer], 4)
+        for wrong in ([buffer], tfb.ReplayBuffer):
+            with self.assertRaisesRegex(TypeError, "buffer must be like ReplayBuffer"):
+                self.learner(agent, wrong, 4)
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ class Mixture(Source):
         """
         counts = self._split(batch_size)
         if not self._may_end:
-            return datasets.endless(lambda: self._draw(batch_size))
+            return datasets.endless(lambda: self.sample(batch_size))
         return datasets.until_closed(lambda: self._draw_each(counts, ends_quietly=True))
 
     def can_sample(self, batch_size: int = 1) -> tf.Tensor:

@@ -67,8 +67,9 @@ class ReplayLearner(Learner):
             if learner_kwargs.pop(name, None):
                 raise ValueError(f"ReplayLearner draws from its buffer. Leave out {name}.")
         _refuse_parameter_servers(learner_kwargs.get("strategy") or tf.distribute.get_strategy())
-        if not hasattr(buffer, "_drawn_from"):  # What forwards its attributes to a buffer will do.
-            validate.instance("buffer", buffer, Source, "ReplayBuffer(spec, capacity)")
+        # What forwards its attributes to a buffer will do.
+        source = getattr(getattr(buffer, "_drawn_from", None), "__self__", buffer)
+        validate.instance("buffer", source, Source, "ReplayBuffer(spec, capacity)")
         _check_priority_fn(agent, buffer, priority_fn)
         self._buffer = buffer
         self._priority_fn = priority_fn or priorities.reported_td_errors
