@@ -8,6 +8,25 @@ from support import modes, processes, switched
 import tensorflow as tf
 from absl.testing import parameterized
 
+import tf_buffers as tfb
+
+_IN_DEBUG_MODE = """
+import tensorflow as tf
+import tf_buffers as tfb
+
+tf.data.experimental.enable_debug_mode()
+for parts in (
+    {"sampler": tfb.QueueSampler()},
+    {"limiter": tfb.RateLimiter(samples_per_insert=1)},
+    {"limiter": tfb.RateLimiter(), "sampler": tfb.EpochSampler()},
+    {"limiter": tfb.RateLimiter(5), "sampler": tfb.EpochSampler()},
+):
+    buffer = tfb.ReplayBuffer(tf.TensorSpec([]), 8, **parts)
+    buffer.extend([1, 2])
+    buffer.close()
+    print(len(list(buffer.as_dataset(2))), end=" ")
+"""
+
 
 @functools.cache
 def _results(switch):
@@ -27,6 +46,19 @@ class SwitchesTest(modes.TestCase):
         for name in expected:
             for leaf, expected_leaf in zip(results[name], expected[name], strict=True):
                 self.assertAllClose(leaf, expected_leaf, msg=name)
+
+    def test_datasets_end_in_debug_mode(self):
+        self.assertEndsWith(processes.run("-c", _IN_DEBUG_MODE), "1 1 1 0 ")
+
+    def test_a_function_that_is_run_eagerly_does_not_wait_with_the_lock(self):
+        buffer = tfb.ReplayBuffer(tf.TensorSpec([]), 8, limiter=tfb.RateLimiter(timeout=20))
+        tf.config.run_functions_eagerly(True)
+        self.addCleanup(tf.config.run_functions_eagerly, False)
+        draw = tf.function(lambda: buffer.sample(1).data, jit_compile=True)
+        with self.assertInvalid(r"exclusive\(\) holds the lock"):
+            buffer.exclusive(draw)
+        buffer.add(7)
+        self.assertAllEqual(buffer.exclusive(draw), [7])
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def until_closed(draw: Callable[[], tuple[Sample, tf.Tensor]]) -> tf.data.Datase
         sample, went_ahead = draw()
         return element(sample), went_ahead
 
-    return while_flagged(tf.data.Dataset.from_tensors(0).repeat().map(without_autograph(flagged)))
+    return while_flagged(tf.data.Dataset.from_tensors(0).repeat().map(_in_graph(flagged)))
 
 
 def passes(
@@ -35,13 +35,14 @@ def passes(
     that batch is still part of the pass.
     """
 
-    def batches(begun: Nest) -> tf.data.Dataset:
-        def step(place: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, Nest]:
-            sample, place, goes_on = advance(begun, place)
-            return place, (element(sample), goes_on)
+    @_in_graph
+    def step(place: tf.Tensor, begun: Nest) -> tuple[tf.Tensor, Nest]:
+        sample, place, goes_on = advance(begun, place)
+        return place, (element(sample), goes_on)
 
-        turns = tf.data.Dataset.from_tensors(0).repeat()
-        return turns.scan(tf.constant(0, tf.int64), without_autograph(step))
+    def batches(begun: Nest) -> tf.data.Dataset:
+        turns = tf.data.Dataset.from_tensors(begun).repeat()
+        return turns.scan(tf.constant(0, tf.int64), step)
 
     begun = tf.data.Dataset.from_tensors(0).map(without_autograph(lambda _: (begin(),)))
     return while_flagged(begun.flat_map(without_autograph(batches)))
@@ -65,3 +66,9 @@ def on_demand(elements: tf.data.Dataset) -> tf.data.Dataset:
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
     return elements.with_options(options)
+
+
+def _in_graph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a draw from running eagerly in debug mode, where a refused one would have no rows."""
+    traces = tf.function(function, autograph=False, reduce_retracing=True)
+    return without_autograph(lambda *inputs: traces.get_concrete_function(*inputs)(*inputs))

@@ -19,6 +19,11 @@ _Result = TypeVar("_Result")
 # Compiling takes about a second, so a program that keeps tracing must not keep compiling.
 _MOST_COMPILED = 24
 
+_HOLDS_LOCK = (
+    "This call would have to wait, but exclusive() holds the lock that the other side needs. Ask "
+    "can_sample() or can_add() first."
+)
+
 
 def traced(method: Callable[..., _Result]) -> Callable[..., _Result]:
     """Makes a method that builds ops one call of its object's `runner`, in any mode.
@@ -88,7 +93,8 @@ class Runner:
 
     def gated(self, gate: waiting.Gate, try_once: Callable[[], waiting.Attempt]) -> Any:
         """Returns the result of `try_once` once it has gone ahead."""
-        if tf.executing_eagerly():
+        if tf.executing_eagerly():  # Only from inside `exclusive`: see `Lock.is_reentered`.
+            gate = gate._replace(timeout=0, messages={**gate.messages, waiting.WAIT: _HOLDS_LOCK})
             return waiting.wait_eagerly(gate, lambda: try_once()[1:])
         if (outside := self._outside()) is None:
             return waiting.wait_in_graph(gate, try_once)
