@@ -100,6 +100,28 @@ class MaxValueTest(modes.TestCase):
             buffer.extend({"info": {"score": np.array([2, 1, 3])}})
             self.assertAllEqual(buffer.gather_all().data["info"]["score"], [[best]])
 
+    def test_random_ranks_do_not_start_again_with_each_trace(self):
+        self.addCleanup(tf.random.set_seed, None)
+
+        def ranks():
+            tf.random.set_seed(0)
+            seen = []
+
+            def rank(values):
+                drawn = tf.random.uniform(tf.shape(values), dtype=tf.float64)
+                tf.numpy_function(seen.extend, [drawn], [])
+                return drawn
+
+            buffer = tfb.ReplayBuffer(tf.TensorSpec([]), 4, writer=tfb.MaxValueWriter(rank))
+            for _ in range(70):  # A size that keeps coming is traced again.
+                buffer.extend([1, 2])
+            tf.function(lambda: (buffer.add(1), buffer.add(1)))()
+            return seen
+
+        first, second = ranks(), ranks()
+        self.assertLen(set(first), 142)
+        self.assertCountEqual(first, second)
+
     def test_bad_keys_are_refused(self):
         spec, eager = (
             {"a": {"x": tf.TensorSpec([2, 3]), "y": tf.TensorSpec([])}},

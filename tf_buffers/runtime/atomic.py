@@ -1,7 +1,9 @@
 """The one way to make a call: as a graph function on the buffer's device, under its lock."""
 
+import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -18,6 +20,8 @@ _Result = TypeVar("_Result")
 
 # Compiling takes about a second, so a program that keeps tracing must not keep compiling.
 _MOST_COMPILED = 24
+
+_SEEDS_APART = 1_000_003  # Far from the seeds of a program's other runs.
 
 _HOLDS_LOCK = (
     "This call would have to wait, but exclusive() holds the lock that the other side needs. Ask "
@@ -75,6 +79,9 @@ class Runner:
         self.compiles = False
         self.bell = Bell()
         self._num_compiled = 0
+        self._seed_shifts: dict[str, Iterator[int]] = collections.defaultdict(
+            lambda: itertools.count(0, _SEEDS_APART)
+        )
         self._traces: dict[Hashable, Traces] = {}
         self._outsides: dict[tf.Graph, Outside] = {}  # Of the eager calls now being traced.
 
@@ -198,6 +205,9 @@ class Runner:
 
     def _concrete(self, call: Callable[..., Any], name: str, *signature: tf.TensorSpec) -> Any:
         def placed(*tensors: tf.Tensor) -> Any:
+            # Under a global seed, each trace of a user's random op would draw the same numbers.
+            if (graph := tf.compat.v1.get_default_graph()).seed is not None:
+                graph.seed += next(self._seed_shifts[name])
             with self.placed():
                 return call(*tensors)
 
