@@ -227,6 +227,8 @@ class TrainTest(parameterized.TestCase):
         ("train.target_return='high'", "target_return must be a number"),
         ("ReplayBuffer.capacity=0.5", "capacity must be a whole number"),
         ("ReplayBuffer.reader=@NStepReader", "with parentheses"),
+        ("ReplayBuffer.limiter=@RateLimiter()", "one thread.*Leave out"),
+        ("ReplayBuffer.sampler=@QueueSampler()", "one thread.*Leave out"),
         ("train.gamma=%GAMA", "%GAMA has no value. Did you mean GAMMA"),
         ("NStepReader.n=%run/STEPS", "%run/STEPS has no value. Bind it"),
         ("train.agent='ppo'", "train.agent must be one of 'dqn', 'sac'"),

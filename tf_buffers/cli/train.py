@@ -120,6 +120,11 @@ class _Job:
         self.buffer = ReplayBuffer(  # type: ignore[call-arg]
             agent.collect_data_spec, num_envs=settings.num_envs, seed=settings.seed
         )
+        if self.buffer._may_end:
+            raise ValueError(
+                "train collects and learns in one thread, which would wait for itself. Leave out "
+                "RateLimiter and QueueSampler; train.round_train_steps sets the ratio."
+            )
         is_sac = settings.agent == "sac"
         options: dict[str, Any] = {}
         if is_sac and isinstance(self.buffer.sampler, PrioritizedSampler):
