@@ -55,6 +55,22 @@ class ControlFlowTest(modes.TestCase):
         self.assertAllEqual(entry.actions(buffer), entry.actions(expected))
         self.assertAllClose(buffer.stats(), expected.stats())
 
+    @parameterized.parameters({"limiter": _LIMITER}, {"sampler": tfb.QueueSampler()}, {})
+    def test_the_gradient_of_a_loop_that_draws(self, **parts):
+        buffer, weight = tfb.ReplayBuffer(tf.TensorSpec([]), 8, **parts), tf.Variable(2.0)
+        buffer.extend([3, 3])
+
+        @tf.function
+        def loss():
+            total = 0.0
+            for _ in tf.range(2):
+                total += weight * buffer.sample(1).data[0]
+            return total
+
+        with tf.GradientTape() as tape:
+            total = loss()
+        self.assertEqual(tape.gradient(total, weight), 6)
+
 
 if __name__ == "__main__":
     tf.test.main()

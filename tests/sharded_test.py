@@ -165,6 +165,19 @@ class ShardedTest(modes.TestCase):
         self.assertAllClose(buffer.gather([0, 1]).info.probabilities, [1 / 3, 2 / 3])
 
     @on_coordinator
+    def test_a_function_adds_from_a_dataset_and_a_dataset_gathers(self, coordinator):
+        buffer, values = _sharded(coordinator), tf.data.Dataset.range(1, 4)
+
+        @tf.function
+        def fill():
+            for value in values:
+                buffer.add(value, actor=0)
+
+        fill()
+        self.assertAllEqual(buffer.gather_all().data[0], [1, 2, 3])
+        self.assertAllEqual(list(values.map(lambda _: buffer.gather([0]).data)), [[1]] * 3)
+
+    @on_coordinator
     def test_every_reader_gives_the_items_of_one_buffer(self, coordinator):
         rng = np.random.default_rng(0)
         block = steps.make(np.arange(72).reshape(6, 12), np.tile([0, 1, 1, 2], 3))

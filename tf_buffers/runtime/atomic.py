@@ -3,11 +3,13 @@
 import collections
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_buffers import tf_internals
 from tf_buffers.ops import control
 from tf_buffers.ops.checks import in_xla
 from tf_buffers.runtime import waiting
@@ -84,6 +86,7 @@ class Runner:
         )
         self._traces: dict[Hashable, Traces] = {}
         self._outsides: dict[tf.Graph, Outside] = {}  # Of the eager calls now being traced.
+        self._flat_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
     def placed(self) -> Any:
         """Returns the scope that puts ops on the buffer's device."""
@@ -101,7 +104,9 @@ class Runner:
     def gated(self, gate: waiting.Gate, try_once: Callable[[], waiting.Attempt]) -> Any:
         """Returns the result of `try_once` once it has gone ahead."""
         if tf.executing_eagerly():  # Only from inside `exclusive`: see `Lock.is_reentered`.
-            gate = gate._replace(timeout=0, messages={**gate.messages, waiting.WAIT: _HOLDS_LOCK})
+            # Not 0, since a call that gives up must take back what it told the other side.
+            messages = {**gate.messages, waiting.WAIT: _HOLDS_LOCK}
+            gate = gate._replace(timeout=1e-9, messages=messages)
             return waiting.wait_eagerly(gate, lambda: try_once()[1:])
         if (outside := self._outside()) is None:
             return waiting.wait_in_graph(gate, try_once)
@@ -125,6 +130,18 @@ class Runner:
         self._num_compiled += 1
         return control.trace(body, jit_compile=True)()
 
+    def as_one_op(self, body: Callable[[], _Result]) -> _Result:
+        """Returns `body()`, run as a single op, with its calls traced in line.
+
+        In TensorFlow 2.15 a dataset cannot send another task a function that calls functions.
+        """
+
+        def flat() -> _Result:
+            self._flat_graphs.add(tf.compat.v1.get_default_graph())
+            return body()
+
+        return control.trace(flat, experimental_attributes=tf_internals.NEVER_INLINED)()
+
     def exclusive(self, function: Callable[[], _Result]) -> _Result:
         """Returns a user's `function()`, which must not take the lock itself, run under it."""
         if not tf.executing_eagerly():
@@ -143,7 +160,8 @@ class Runner:
     ) -> Any:
         """Returns `method(owner, *inputs, **options)`, a nest of tensors: see `traced`."""
         if not tf.executing_eagerly():
-            return self._run_in_graph(method, owner, inputs, options)
+            result = self._run_in_graph(method, owner, inputs, options)
+            return tf.nest.map_structure(_without_gradient, result)
         if self.lock.is_reentered():
             return method(owner, *map(_as_input, inputs), **options)
         sizes = tuple([v if v is None or type(v) is int else _shape(v) for v in inputs])
@@ -175,6 +193,8 @@ class Runner:
         if in_xla():
             if self.xla_refusal:
                 raise ValueError(self.xla_refusal)
+            return call()
+        if tf.compat.v1.get_default_graph() in self._flat_graphs:
             return call()
         function = self._concrete(call, method.__name__)
         # Once inlined, the function would take the lock before its inputs are ready, and
@@ -217,6 +237,12 @@ class Runner:
 
 def _as_input(value: Any) -> Any:
     return value if value is None or type(value) is int else tf.convert_to_tensor(value)
+
+
+def _without_gradient(value: Any) -> Any:
+    # The gradient of a loop around a call would otherwise sum over the buffer's bool variables.
+    is_real = tf.is_tensor(value) and (value.dtype.is_floating or value.dtype.is_complex)
+    return tf.stop_gradient(value) if is_real else value
 
 
 def _shape(value: Any) -> tuple[int, ...]:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_buffers import tf_internals
 from tf_buffers.elements import NOT_OURS, Nest, Sample
 from tf_buffers.inputs.fields import Field
-from tf_buffers.ops import checks, control, masks
+from tf_buffers.ops import checks, masks
 from tf_buffers.replay.state import ReplayState
 from tf_buffers.runtime.atomic import atomic
 from tf_buffers.samplers.prioritized import Priorities
@@ -178,9 +177,7 @@ class Server:
             return tf.nest.map_structure(_sendable, body())
 
         with self.runner.placed():
-            if inline:
-                return sendable()
-            return control.trace(sendable, experimental_attributes=tf_internals.NEVER_INLINED)()
+            return sendable() if inline else self.runner.as_one_op(sendable)
 
 
 def _sendable(tensor: tf.Tensor) -> tf.Tensor:
