@@ -95,6 +95,13 @@ class RulesTest(modes.TestCase):
         buffer.close()
         self.assertEmpty(list(epochs))
 
+    def test_a_dataset_logs_no_warning(self):
+        for sampler in (None, tfb.EpochSampler(), tfb.QueueSampler()):
+            with self.subTest(sampler), self.assertNoLogs(tf.get_logger(), "WARNING"):
+                buffer = _limited(sampler=sampler)
+                buffer.add(7)
+                self.assertAllEqual(next(iter(buffer.as_dataset(1)))[0], [7])
+
     def test_settings_that_could_never_go_ahead_are_refused(self):
         for name, values in {
             "min_size": [0, 1.5, None],

@@ -1,11 +1,13 @@
 """What is particular to `Compressed` and `OnDisk`: memory, files, and what they refuse."""
 
 import contextlib
+import gc
 import os
 import resource
 import shutil
 import sys
 import unittest
+import warnings
 
 from support import steps, storage
 from support.storage import KINDS, SPEC, stream
@@ -182,6 +184,14 @@ class OnDiskTest(storage.TestCase):
         other.gather(other.add(self._rows([3])))
         del other
         self.assertEqual(storage.open_files(self.directory / "other"), 0)
+
+    def test_the_file_is_closed_without_a_warning(self):
+        buffer = self._buffer()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ResourceWarning)
+            del buffer
+            gc.collect()
+        self.assertEmpty([str(w.message) for w in caught if w.category is ResourceWarning])
 
     def test_a_directory_that_will_not_do_is_named(self):
         (self.directory / "file").touch()

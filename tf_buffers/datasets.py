@@ -19,7 +19,7 @@ def endless(draw: Callable[[], Any], num_parallel_calls: int | None = None) -> t
 def until_closed(draw: Callable[[], tuple[Sample, tf.Tensor]]) -> tf.data.Dataset:
     """Is `endless`, up to the first draw that says that it did not go ahead."""
 
-    def flagged(_: tf.Tensor) -> tuple[Nest, tf.Tensor]:
+    def flagged(unused: tf.Tensor) -> tuple[Nest, tf.Tensor]:  # TensorFlow warns of the name `_`.
         sample, went_ahead = draw()
         return element(sample), went_ahead
 

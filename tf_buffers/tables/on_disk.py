@@ -103,6 +103,8 @@ class _FileColumn(Column):
         if nbytes > (free := shutil.disk_usage(self._directory).free):
             raise OSError(f"the disk has only {free:,} bytes free")
         self._file = tempfile.TemporaryFile(dir=self._directory, buffering=0)  # noqa: SIM115
+        # Not at exit, when a program's own `atexit` function may yet add to the buffer.
+        weakref.finalize(self, self._file.close).atexit = False
         self._file.truncate(nbytes)
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self._file.fileno(), 0, nbytes)

@@ -90,8 +90,8 @@ def describe(source: Source, batch_size: int, shape: tf.TensorShape, agent_gamma
     samplers = [m.sampler for m in members if not isinstance(m.sampler, UniformSampler | None)]
     names = [*map(repr, readers), *["a TrajectoryReplayBuffer"] * has_trajectories]
     return Items(
-        reader=" with ".join(dict.fromkeys(names)),
-        sampler=" with ".join(dict.fromkeys(map(repr, samplers))),
+        reader=" mixed with ".join(dict.fromkeys(names)),
+        sampler=" mixed with ".join(dict.fromkeys(map(repr, samplers))),
         batch_size=batch_size,
         time_shape=time_shape,
         folded=not all(isinstance(reader, StepReader | WindowReader) for reader in readers),
