@@ -101,6 +101,24 @@ class FrameStackTest(modes.TestCase):
                 observer(_stacks(stack, step_type))
             observer.flush()
 
+    @parameterized.parameters({"env": 1}, {"mask": [False, True]})
+    def test_a_staged_observer_checks_an_env_that_starts_late(self, **late):
+        buffer = tfb.ReplayBuffer(_SPEC, 200, num_envs=2, frame_stack=tfb.FrameStack(3))
+        observer = tfb.StagedObserver(buffer)
+        counting = np.maximum(np.arange(40)[:, None] + [-1, 0, 1], 1)
+        for time, stack in enumerate(counting):
+            observer(_stacks(stack, min(time, 1)), env=0)
+        self.assertEqual(buffer.size(), 32)
+
+        def give(stack, step_type):
+            step = (stack, step_type) if "env" in late else ([stack] * 2, [step_type] * 2)
+            observer(_stacks(*step), **late)
+
+        give([1, 1, 1], 0)
+        with self.assertInvalid("observation does not slide"):
+            give([2, 1, 1], 1)
+        self.assertAllEqual(buffer.gather_all().data.observation[0], counting)
+
     @parameterized.parameters(("eager", -1), ("eager", 0), ("xla", -1))
     def test_frames_may_be_joined_along_their_channels(self, mode, axis):
         frames = np.random.default_rng(0).integers(0, 256, (9, 3, 5, 3), np.uint8)

@@ -1,5 +1,6 @@
 """The observer that gathers steps on the host, and writes them in blocks."""
 
+import collections
 import threading
 from typing import Any
 
@@ -54,7 +55,9 @@ class StagedObserver:
         if any(field.dtype == tf.string for field in self._fields):
             self._ready = []
         self._has_frames = bool(buffer._stacked_fields())
-        self._direct_calls = CHECKED_STEPS * self._has_frames
+        # The buffer checks that each env's first stacks slide, so these many go straight to it.
+        young_envs = range(buffer.num_envs * self._has_frames)
+        self._direct_steps = collections.Counter(dict.fromkeys(young_envs, CHECKED_STEPS))
 
         # Ctrl-C may come between a write and the note that it was made. So the write itself
         # counts its steps, and `_written` is None while only that count can tell.
@@ -77,10 +80,11 @@ class StagedObserver:
         with self._lock:
             if self._closed:
                 raise ValueError("This StagedObserver is closed. Make a new one.")
-            if self._direct_calls:  # The buffer checks that an env's first stacks slide.
+            if self._direct_steps and any(map(self._direct_steps.get, envs := self._envs(new))):
                 assert isinstance(self._buffer, ReplayBuffer)
+                self._flush()
                 self._buffer.add(step, env=env, mask=mask, priority=priority)
-                self._direct_calls -= 1
+                self._direct_steps -= collections.Counter(envs)
                 return
             time = self._given % self._num_steps
             if not time:
@@ -120,6 +124,11 @@ class StagedObserver:
             return [(leaf.dtype, leaf.shape) for leaf in leaves] in self._ready
         except (AttributeError, TypeError):
             return False
+
+    def _envs(self, new: new_steps.NewSteps | None) -> list[int]:
+        """Returns the envs that a call gives a step."""
+        envs = np.arange(len(self._mask)) if new is None or new.env is None else np.asarray(new.env)
+        return (envs if new is None or new.mask is None else envs[np.asarray(new.mask)]).tolist()
 
     def _stage(self, new: new_steps.NewSteps, time: int) -> None:
         envs = slice(None) if new.env is None else new.env
