@@ -67,6 +67,19 @@ class SplitTest(modes.TestCase):
         self.assertAllEqual(info.ids[2:], [-1, -1])
         self.assertAllEqual(info.weights, [1, 1, 0, 0])
 
+    @parameterized.parameters(False, True)
+    def test_a_queue_gives_nothing_to_a_batch_that_fails(self, in_graph):
+        spec = tf.TensorSpec([])
+        queue = tfb.ReplayBuffer(spec, 8, sampler=tfb.QueueSampler())
+        empty = tfb.ReplayBuffer(spec, 8)
+        queue.extend([1, 2, 3, 4])
+        mixture = tfb.Mixture([queue, empty], [1, 1])
+        sample = tf.function(mixture.sample) if in_graph else mixture.sample
+        with self.assertInvalid("Member 1 of the Mixture.*nothing to draw"):
+            sample(4)
+        empty.add(9)
+        self.assertAllEqual(sample(4).data, [1, 2, 9, 9])
+
     def test_bad_arguments(self):
         pair = self.members[:2]
         for buffers, shares, pattern in [

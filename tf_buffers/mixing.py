@@ -20,27 +20,42 @@ class Mixing:
     Args:
         engines: the members'.
         prioritized: whether each keeps priorities.
+        may_wait: whether each one's draws can wait.
         items: the structure of an item, in the first member's types.
     """
 
-    def __init__(self, engines: Sequence[Any], prioritized: Sequence[bool], items: Fields):
+    def __init__(
+        self,
+        engines: Sequence[Any],
+        prioritized: Sequence[bool],
+        may_wait: Sequence[bool],
+        items: Fields,
+    ):
         self.runner = Runner(None)
         self._engines = engines
         self._prioritized = prioritized
+        self._may_wait = may_wait
         self._items = items
 
-    def draw_part(self, member: int, count: int, beta: Any, ends_quietly: bool) -> Any:
-        """Returns what one member's `sample` gives."""
-        label = f"Member {member} of the Mixture: "
-        return self._engines[member].sample(count, beta, label=label, ends_quietly=ends_quietly)
+    def draw_parts(
+        self, counts: tuple[int, ...], betas: Sequence[Any], ends_quietly: bool
+    ) -> list[Any]:
+        """Returns what each member's `sample` gives, or None for a count of 0."""
+        parts: list[Any] = [None] * len(counts)
+        # Those that can wait go last, so that a queue gives nothing to a batch that others refuse.
+        for may_wait in (False, True):
+            with tf.control_dependencies([tf.nest.flatten(part)[-1] for part in parts if part]):
+                for member, engine in enumerate(self._engines):
+                    if counts[member] and self._may_wait[member] == may_wait:
+                        label = f"Member {member} of the Mixture: "
+                        parts[member] = engine.sample(
+                            counts[member], betas[member], label=label, ends_quietly=ends_quietly
+                        )
+        return parts
 
     @traced
     def sample(self, *betas: tf.Tensor | None, counts: tuple[int, ...]) -> Sample:
-        parts = [
-            self.draw_part(member, count, beta, False) if count else None
-            for member, (count, beta) in enumerate(zip(counts, betas, strict=True))
-        ]
-        return self.join(parts, counts)
+        return self.join(self.draw_parts(counts, betas, False), counts)
 
     def join(self, parts: Sequence[Sample | None], counts: tuple[int, ...]) -> Sample:
         """Returns the members' parts of a batch as one."""
@@ -116,7 +131,7 @@ class Mixing:
         return Sample(data, info._replace(ids=ids, probabilities=info.probabilities * part))
 
     def _leaves(self, sample: Sample) -> list[tf.Tensor]:
-        return self._items.flatten(Sample(*sample))
+        return self._items.flatten(sample)
 
     def _sample(self, leaves: Sequence[tf.Tensor]) -> Sample:
         return self._items.pack(leaves)

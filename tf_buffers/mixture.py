@@ -56,7 +56,9 @@ class Mixture(Source):
         if not any(self._shares):
             raise ValueError(f"shares must have one above 0, but got {shares}.")
         prioritized = [buffer._has_priorities for buffer in self._buffers]
-        self._engine = Mixing([b._engine for b in self._buffers], prioritized, self._item_fields())
+        may_wait = [buffer._may_end for buffer in self._buffers]
+        engines = [buffer._engine for buffer in self._buffers]
+        self._engine = Mixing(engines, prioritized, may_wait, self._item_fields())
 
     def sample(self, batch_size: int) -> Sample:
         """Draws `batch_size` items. If a member has nothing to draw, the error names it."""
@@ -112,10 +114,7 @@ class Mixture(Source):
 
     def _draw_each(self, counts: tuple[int, ...], ends_quietly: bool) -> Any:
         """Is `_draw` with a call for each member. With `ends_quietly` it adds if all went ahead."""
-        parts = [
-            self._engine.draw_part(member, count, beta, ends_quietly) if count else None
-            for member, (count, beta) in enumerate(zip(counts, self._betas(), strict=True))
-        ]
+        parts = self._engine.draw_parts(counts, self._betas(), ends_quietly)
         if not ends_quietly:
             return self._engine.join(parts, counts)
         went_ahead = tf.reduce_all([part[1] for part in parts if part])
