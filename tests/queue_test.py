@@ -122,6 +122,21 @@ class QueueTest(modes.TestCase):
         self.assertAllEqual(queue.sample(18).data["action"][:, 0], np.arange(48, 66))
         self.assertFalse(queue.can_sample())
 
+    def test_one_thread_that_asks_first_never_stalls_on_trajectories(self):
+        spec = {"step_type": tf.TensorSpec([], tf.int32)}
+        # It holds any one episode, but not one of each env.
+        queue = tfb.TrajectoryReplayBuffer(
+            spec, 6, max_length=4, num_envs=2, sampler=tfb.QueueSampler()
+        )
+        self.assertEqual((queue.can_add(3), queue.can_add(4)), (True, False))
+        lengths = []
+        for types in ([0, 0], [1, 1], [1, 2], [1, 0], [0, 1], [1, 1], [1, 2], [2, 0]):
+            while not queue.can_add():
+                lengths.append(int(np.sum(queue.sample_trajectories().info.mask)))
+            queue.add({"step_type": types})
+        self.assertEqual(lengths, [3, 4])
+        self.assertEqual(np.sum(queue.sample_trajectories().info.mask), 4)
+
     def test_trajectories_come_once_and_in_order(self):
         queue = tfb.TrajectoryReplayBuffer(
             steps.SPEC, 11, max_length=4, num_envs=2, sampler=tfb.QueueSampler(), limiter=_LIMITER

@@ -182,6 +182,15 @@ class EndingTest(modes.TestCase):
             with self.assertInvalid(r"dropped.*max_length.*boundary.*\[3\] \[201\]"):
                 draw()
 
+    def test_it_says_so_too_of_an_episode_that_never_ended(self):
+        for abandon in (lambda b: b.close(), lambda b: b.add(steps.make(0, 0))):
+            buffer = _buffer(10, 3)
+            for time in range(7):
+                buffer.add(steps.make(time, min(time, 1)))
+            abandon(buffer)
+            with self.assertInvalid(r"dropped.*max_length.*boundary.*\[1\] \[7\]"):
+                buffer.sample_trajectories()
+
     def test_many_that_end_together_are_ranked_as_if_one_by_one(self):
         envs, random = 300, np.random.default_rng(0)
         buffer = _buffer(500, 6, num_trajectories=160, num_envs=envs, writer=tfb.MaxValueWriter())

@@ -47,10 +47,10 @@ class SamplerState(abc.ABC):
         """Notes a write, once the items are drawable as they will stay."""
 
     def refresh(self, rows: tf.Tensor) -> None:  # noqa: B027
-        """Notes that the items in `rows` may have become drawable."""
+        """Notes that the items in `rows` may have become drawable, or stopped being so."""
 
     def refresh_all(self) -> None:  # noqa: B027
-        """Is `refresh` for every row, eagerly, after a restore."""
+        """Is `refresh` for every row, eagerly, after a `ReplayBuffer`'s restore."""
 
     def move(self, old_rows: tf.Tensor, new_rows: tf.Tensor) -> None:  # noqa: B027
         """Notes that all items held have moved to other rows."""

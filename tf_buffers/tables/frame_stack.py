@@ -172,7 +172,7 @@ class StackedSteps(Steps):
         window = Positions(self._index.envs(), oldest).windows(self.lookback)
         return oldest + masks.count(self._before_restart(window, False), 1)
 
-    def first_needed(self, at: Positions, end: tf.Tensor) -> tf.Tensor:
+    def first_needed(self, at: Positions, end: tf.Tensor | None) -> tf.Tensor:
         window = at.windows(self.lookback, 1 - self.lookback)
         return at.step - masks.count(self._before_restart(window, True, end), -1)
 

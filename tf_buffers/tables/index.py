@@ -61,9 +61,9 @@ class Index(abc.ABC):
     capacity: int
     num_envs = 1
 
-    @abc.abstractmethod
     def rows(self, at: Positions) -> tf.Tensor:
         """Returns the rows of items. One that is not held gets some valid row."""
+        return tf.clip_by_value(at.step, 0, self.capacity - 1)
 
     @abc.abstractmethod
     def ids(self, at: Positions) -> tf.Tensor:

@@ -56,7 +56,7 @@ class OpenEpisodes:
         self.lengths = variables.create(
             "open.lengths", [num_envs], tf.int64, saved_as="open_lengths"
         )
-        self._lowest = variables.create("open.lowest", [], tf.int64)  # Of episodes that have ended.
+        self._lowest = variables.create("open.lowest", [], tf.int64)  # Of all `lengths` so far.
 
     def progress(self, envs: tf.Tensor, mask: masks.Mask, step_types: tf.Tensor) -> Progress:
         """Returns what a step for each of `envs` would do. It changes nothing."""
@@ -82,7 +82,8 @@ class OpenEpisodes:
         """Stores the packed steps that `progress` was worked out for."""
         self.table.write(progress.rows, columns, progress.stored)
         access.put(self.lengths, envs, progress.lengths)
-        access.assign(self._lowest, tf.minimum(self._lowest, tf.reduce_min(progress.finished)))
+        lowest = tf.reduce_min(tf.minimum(progress.finished, progress.lengths))
+        access.assign(self._lowest, tf.minimum(self._lowest, lowest))
 
     def needed_length(self) -> tf.Tensor:
         """Returns the `max_length` that would have held every episode so far."""

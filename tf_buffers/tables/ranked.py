@@ -110,9 +110,6 @@ class Ranked(StepIndex):
     def bounds(self) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.zeros([1], tf.int64), self._size.value()[None]
 
-    def rows(self, at: Positions) -> tf.Tensor:
-        return tf.clip_by_value(at.step, 0, self.capacity - 1)
-
     def ids(self, at: Positions) -> tf.Tensor:
         return access.gather(self._generations, self.rows(at)) * _ROWS + at.step
 

@@ -18,9 +18,8 @@ NO_XLA = (
 def by_index(fields: Fields, storage: Mapping[Any, Storage] | None) -> dict[int, Storage]:
     """Returns the storage of each field that has one. A longer path beats a shorter."""
     validate.instance("storage", storage, Mapping | None, '{"observation": Compressed()}')
-    chosen = {}
-    for key in sorted(storage or {}, key=lambda key: len(key) if isinstance(key, tuple) else 1):
-        assert storage is not None
+    storage, chosen = storage or {}, {}
+    for key in sorted(storage, key=lambda key: len(key) if isinstance(key, tuple) else 1):
         validate.instance(f"storage[{key!r}]", storage[key], Storage, "Compressed()")
         for index in fields.need(key, "storage", "A path is a tuple of keys."):
             if fields[index].dtype == tf.string:

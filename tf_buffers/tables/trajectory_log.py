@@ -107,9 +107,6 @@ class TrajectoryLog(Index):
         lengths, offsets = (masks.select(is_held, x, 0) for x in (runs.lengths, ids - first_ids))
         return Runs(runs.places, lengths, offsets)
 
-    def rows(self, at: Positions) -> tf.Tensor:
-        return tf.clip_by_value(at.step, 0, self.capacity - 1)
-
     def ids(self, at: Positions) -> tf.Tensor:
         return access.gather(self._ids, self.rows(at))
 
@@ -117,6 +114,10 @@ class TrajectoryLog(Index):
         at = self.occupants(self._places_below(ids))
         is_found = (at.step < self._end.value()) & tf.equal(self.ids(at), ids)
         return at._replace(step=masks.select(is_found, at.step, -1))
+
+    def places(self) -> tf.Tensor:
+        """Returns where each trajectory held begins, oldest first."""
+        return self._counts.find(tf.range(self.count()))[0]
 
     def whole(self, places: tf.Tensor) -> Runs:
         """Returns the trajectories at these places."""
@@ -198,7 +199,7 @@ class TrajectoryLog(Index):
 
     def spread_ids(self) -> None:
         """Copies each first id to the later places, where checkpoint layout 1 lacks it."""
-        firsts = self.trajectories(tf.range(self.count())).places
+        firsts = self.places()
         ids = tf.concat([tf.constant([-1], tf.int64), access.gather(self._ids, firsts)], 0)
         places = tf.range(self._end)
         access.scatter(self._ids, places, tf.gather(ids, windows.count_up_to(firsts, places)))
@@ -271,7 +272,7 @@ class TrajectoryLog(Index):
         return places
 
     def _close_gaps(self) -> tuple[tf.Tensor, tf.Tensor]:
-        places = self.trajectories(tf.range(self.count())).places
+        places = self.places()
         entries = self.entries(places)
         rows = access.gather(self._rows, windows.ranges(places, entries.lengths))
         self._empty_log()

@@ -20,8 +20,8 @@ class _Tree(abc.ABC):
     """Leaves, and above them levels in which a value summarises a block of the last.
 
     All levels share one `[blocks, fan_out]` variable, leaves first, so that a graph
-    loop can walk them. A parent is always computed afresh from its children, so
-    rounding errors never add up.
+    loop can walk them. `set` computes a parent afresh from its children, so rounding
+    errors never add up.
     """
 
     def __init__(self, variables: Variables, key: str, size: int, dtype: tf.DType, neutral: Any):

@@ -137,7 +137,7 @@ class TrajectoryState(Engine):
 
     @atomic
     def held_ids(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        held = self.index.entries(self.index.trajectories(tf.range(self.index.count())).places)
+        held = self.index.entries(self.index.places())
         return held.ids, held.lengths, tf.ones_like(held.ids)
 
     def read_runs(self, runs: Runs, length: int | tf.Tensor) -> tuple[Nest, tf.Tensor]:
@@ -194,8 +194,12 @@ class TrajectoryState(Engine):
 
     def _room_for_all(self, num_steps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # The steps are not known, so every env's episode is taken to end with them.
-        lengths = tf.maximum(self.open.lengths, 0) + num_steps
-        return self._room(tf.minimum(lengths, self.config.max_length))
+        config = self.config
+        before = tf.clip_by_value(self.open.lengths, 0, config.max_length - 1)
+        has_room, could_fit = self._room(before + num_steps)
+        # With nothing unread no draw could make more room, and a "no" would stand for ever.
+        is_read = tf.equal(self.sampler.drawable().count, 0)
+        return has_room | (is_read & (num_steps * config.num_envs <= config.capacity)), could_fit
 
     def _end_episodes(self) -> None:
         self.counters.add(dropped_episodes=self.open.lengths > 0)
