@@ -139,6 +139,23 @@ class ClosingTest(modes.TestCase):
             self.assertGreater(closed.stats()["drawable"], before)
             self.assertAllClose(closed.gather(ids), reset.gather(ids))
 
+    def test_a_save_keeps_the_ends_that_close_made(self):
+        for reader in (tfb.NStepReader(3, 0.5), tfb.WindowReader(3, episodes="pad")):
+            parts = {"num_envs": 2, "reader": reader, "sampler": tfb.PrioritizedSampler()}
+            buffer = tfb.ReplayBuffer(steps.SPEC, 18, seed=0, **parts)
+            for env in range(2):
+                buffer.extend(steps.make([1, 2, 3, 4], [0, 1, 1, 1], None, [1, 1, 1, 0]), env=env)
+            buffer.close()
+            directory = self.get_temp_dir()
+            for goes_on in (False, True):  # The second time, only one env's episode has ended.
+                if goes_on:
+                    buffer.extend(steps.make([5, 6], [0, 1]), env=1)
+                buffer.save(directory)
+                expected = buffer.stats(), buffer.sample(64)
+                buffer.restore(directory)
+                restored = buffer.stats(), buffer.sample(64)
+                tf.nest.map_structure(self.assertAllEqual, restored, expected)
+
     def test_without_a_limiter_only_compiled_adds_go_on(self):
         buffer = tfb.ReplayBuffer(_SCALAR, 9)
         buffer.extend([1])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_buffers.replay.config import ReplayConfig
@@ -11,7 +12,10 @@ from tf_buffers.runtime.variables import Variables
 from tf_buffers.saving import archive, saved_fields, steps
 from tf_buffers.saving.archive import Draft, Saved
 from tf_buffers.saving.state import indices
+from tf_buffers.tables.episode_starts import EpisodeStarts
 from tf_buffers.tables.index import Placement, Positions
+
+_ENDED = "episode_ended"  # No step shows an end that `close` made.
 
 
 def export(
@@ -19,6 +23,8 @@ def export(
 ) -> dict[str, Any]:
     """Appends the buffer to `draft`, and returns its description."""
     steps.export(draft, variables, state.index, state.steps.table)
+    if isinstance(state.items.starts, EpisodeStarts):
+        draft.append(_ENDED, state.items.starts.have_ended())
     return {
         **config.describe(),
         "capacity": state.index.capacity,
@@ -34,10 +40,13 @@ def importer(
     saved.expect_settings(**config.describe())
     table = state.steps.table
     load_steps = steps.importer(saved, variables, state.index, list(table.packing.fields))
+    ended = saved.read(_ENDED, np.bool_, [config.num_envs]) if _ENDED in saved else None
 
     def load() -> None:
         load_steps(table)
         _find_starts(state)
+        if ended is not None:
+            state.items.starts.end_episodes(lambda _: None, tf.constant(ended))
         state.sampler.refresh_all()
 
     return load

@@ -90,16 +90,21 @@ class EpisodeStarts(NumberedStarts):
             return None
         return lambda visit: self._visit_tails(placed.at.env, old_origins, new_origins, visit)
 
-    def end_episodes(self, visit: Visit) -> None:
+    def end_episodes(self, visit: Visit, which: masks.Mask = None) -> None:
         ring, old_origins = self._ring, self._origins.value()
         envs, end = ring.envs(), ring.end(None)
-        access.assign(self._origins, end)
+        origins = end if which is None else tf.where(which, end, old_origins)
+        access.assign(self._origins, origins)
         if self._rule.takes_terminal:
             # A next step would number a terminal one. Until then `number_range` counts it.
+            is_terminal = masks.both(which, tf.equal(self._after_terminal, end))
             places = ring.rows(Positions(envs, self._counts.value()))
-            places = masks.select(tf.equal(self._after_terminal, end), places, ring.capacity)
-            access.scatter(self._queue, places, end - 1)
-        self._visit_tails(envs, old_origins, end, visit)
+            access.scatter(self._queue, masks.select(is_terminal, places, ring.capacity), end - 1)
+        self._visit_tails(envs, old_origins, origins, visit)
+
+    def have_ended(self) -> tf.Tensor:
+        """Returns which envs have no open episode."""
+        return self._origins >= self._ring.end(None)
 
     def origins(self, at: Positions) -> tf.Tensor:
         """Returns the first step of each step's episode, which may be gone."""

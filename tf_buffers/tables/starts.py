@@ -88,8 +88,8 @@ class Starts(abc.ABC):
     def drawable(self, oldest: tf.Tensor, end: tf.Tensor) -> Drawable:
         """Returns the drawable starts among each env's steps from `oldest` to `end`."""
 
-    def end_episodes(self, visit: Visit) -> None:  # noqa: B027
-        """Ends every open episode, and visits the rows of the starts that this completes."""
+    def end_episodes(self, visit: Visit, which: masks.Mask = None) -> None:  # noqa: B027
+        """Ends `which` envs' episodes, and visits the rows of the starts that this completes."""
 
     def clear(self) -> None:  # noqa: B027
         """Notes that the index was cleared."""
