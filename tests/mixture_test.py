@@ -80,6 +80,20 @@ class SplitTest(modes.TestCase):
         empty.add(9)
         self.assertAllEqual(sample(4).data, [1, 2, 9, 9])
 
+    def test_nor_to_one_for_which_another_queue_has_too_little(self):
+        parts = {"sampler": tfb.QueueSampler(), "limiter": tfb.RateLimiter(timeout=0.01)}
+        long, short = (tfb.ReplayBuffer(tf.TensorSpec([]), 8, **parts) for _ in range(2))
+        long.extend(range(6))
+        mixture = tfb.Mixture([long, short], [1, 1])
+        batches = mixture.as_dataset(4)
+        for draw in (mixture.sample, tf.function(mixture.sample), lambda _: next(iter(batches))):
+            with self.assertInvalid("Member 1 of the Mixture.*timed out"):
+                draw(4)
+        short.extend([10, 11])
+        short.close()
+        self.assertAllEqual([data for data, _ in batches], [[0, 1, 10, 11]])
+        self.assertAllEqual(long.sample(4).data, [2, 3, 4, 5])
+
     def test_bad_arguments(self):
         pair = self.members[:2]
         for buffers, shares, pattern in [

@@ -16,14 +16,19 @@ def endless(draw: Callable[[], Any], num_parallel_calls: int | None = None) -> t
     return on_demand(turns.map(without_autograph(lambda _: element(draw())), num_parallel_calls))
 
 
-def until_closed(draw: Callable[[], tuple[Sample, tf.Tensor]]) -> tf.data.Dataset:
-    """Is `endless`, up to the first draw that says that it did not go ahead."""
+def until_closed(
+    draw: Callable[[], tuple[Sample, tf.Tensor]], may_draw: Callable[[], tf.Tensor] | None = None
+) -> tf.data.Dataset:
+    """Is `endless`, until `may_draw` says no, or a draw says that it did not go ahead."""
 
     def flagged(unused: tf.Tensor) -> tuple[Nest, tf.Tensor]:  # TensorFlow warns of the name `_`.
         sample, went_ahead = draw()
         return element(sample), went_ahead
 
-    return while_flagged(tf.data.Dataset.from_tensors(0).repeat().map(_in_graph(flagged)))
+    turns = tf.data.Dataset.from_tensors(0).repeat()
+    if may_draw:
+        turns = turns.take_while(_in_graph(lambda unused: may_draw()))
+    return while_flagged(turns.map(_in_graph(flagged)))
 
 
 def passes(

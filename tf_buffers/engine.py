@@ -67,10 +67,14 @@ class Engine(Reaching):
             **options: `label` begins an error. With `ends_quietly` a closed buffer does not
                 raise, and the result is a pair: the batch, and whether the draw went ahead.
         """
-        fewest = self.sampler.fewest(batch_size)
-        if self.pacing and isinstance(fewest, int) and fewest > self.most_items:
-            raise ValueError(f"{_NEVER_DRAWN} {fewest}, {self.most_items}.")
+        self._check_batch(batch_size)
         return self._sample(batch_size, beta, **options)
+
+    @traced
+    def await_draw(self, *, batch_size: int, label: str, ends_quietly: bool) -> tf.Tensor:
+        """Waits as `sample` would, but draws nothing. It returns whether a draw may go ahead."""
+        self._check_batch(batch_size)
+        return self.paced_draw(lambda: tf.constant(True), batch_size, label, ends_quietly)
 
     @traced
     def _sample(
@@ -315,6 +319,11 @@ class Engine(Reaching):
         count = drawable.count if others is None else drawable.count + others
         is_warm = self.pacing.is_warm(count) & (self.sampler.mass(drawable) > 0)
         return AddFacts(count, is_warm, *(room() if isinstance(self.sampler, Queue) else ()))
+
+    def _check_batch(self, batch_size: int | tf.Tensor) -> None:
+        fewest = self.sampler.fewest(batch_size)
+        if self.pacing and isinstance(fewest, int) and fewest > self.most_items:
+            raise ValueError(f"{_NEVER_DRAWN} {fewest}, {self.most_items}.")
 
     def _has_enough(self, drawable: Drawable, batch_size: int | tf.Tensor) -> tf.Tensor:
         has_any, fewest = self.sampler.mass(drawable) > 0, self.sampler.fewest(batch_size)

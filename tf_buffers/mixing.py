@@ -13,6 +13,8 @@ from tf_buffers.runtime.atomic import Runner, traced
 # Far above any member's own ids, so that one of those is not mistaken for the mixture's.
 _FIRST_ID = 2**62
 
+_LABEL = "Member {} of the Mixture: "
+
 
 class Mixing:
     """Id i of member m, of n, is `_FIRST_ID + i * n + m`. It takes no lock of its own.
@@ -37,20 +39,36 @@ class Mixing:
         self._may_wait = may_wait
         self._items = items
 
+    def await_parts(self, counts: tuple[int, ...], ends_quietly: bool) -> tf.Tensor:
+        """Waits until no member would, and returns whether that came. It draws nothing."""
+        members = [m for m, count in enumerate(counts) if count and self._may_wait[m]]
+        if len(members) < 2:  # One may wait in its own draw, which comes last.
+            return tf.constant(True)
+        go_ahead = [
+            self._engines[member].await_draw(
+                batch_size=counts[member], label=_LABEL.format(member), ends_quietly=ends_quietly
+            )
+            for member in members
+        ]
+        return tf.reduce_all(go_ahead)
+
     def draw_parts(
         self, counts: tuple[int, ...], betas: Sequence[Any], ends_quietly: bool
     ) -> list[Any]:
-        """Returns what each member's `sample` gives, or None for a count of 0."""
+        """Returns what each member's `sample` gives, or None for a count of 0.
+
+        Those that can wait go last, so that a queue gives nothing to a batch that another member
+        refuses. With `ends_quietly` the caller must have asked `await_parts`.
+        """
         parts: list[Any] = [None] * len(counts)
-        # Those that can wait go last, so that a queue gives nothing to a batch that others refuse.
+        before = [] if ends_quietly else [self.await_parts(counts, False)]
         for may_wait in (False, True):
-            with tf.control_dependencies([tf.nest.flatten(part)[-1] for part in parts if part]):
+            with tf.control_dependencies(before):
                 for member, engine in enumerate(self._engines):
                     if counts[member] and self._may_wait[member] == may_wait:
-                        label = f"Member {member} of the Mixture: "
-                        parts[member] = engine.sample(
-                            counts[member], betas[member], label=label, ends_quietly=ends_quietly
-                        )
+                        options = {"label": _LABEL.format(member), "ends_quietly": ends_quietly}
+                        parts[member] = engine.sample(counts[member], betas[member], **options)
+            before += [tf.nest.flatten(part)[-1] for part in parts if part]
         return parts
 
     @traced

@@ -72,7 +72,10 @@ class Mixture(Source):
         counts = self._split(batch_size)
         if not self._may_end:
             return datasets.endless(lambda: self.sample(batch_size))
-        return datasets.until_closed(lambda: self._draw_each(counts, ends_quietly=True))
+        return datasets.until_closed(
+            lambda: self._draw_each(counts, ends_quietly=True),
+            lambda: self._engine.await_parts(counts, ends_quietly=True),
+        )
 
     def can_sample(self, batch_size: int = 1) -> tf.Tensor:
         """Returns whether every member can give its part of that batch, and at least one item."""

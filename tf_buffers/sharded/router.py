@@ -78,12 +78,13 @@ class Router:
         if not self._state.pacing:
             drawn = self._draw(batch_size, beta, None, label=label)
             return (drawn, tf.constant(True)) if ends_quietly else drawn
-        goes_ahead = self._await_draw(label=label, ends_quietly=ends_quietly)
+        goes_ahead = self.await_draw(label=label, ends_quietly=ends_quietly)
         drawn = self._draw(batch_size, beta, goes_ahead, label=label)
         return (drawn, goes_ahead) if ends_quietly else drawn
 
     @traced
-    def _await_draw(self, *, label: str, ends_quietly: bool) -> tf.Tensor:
+    def await_draw(self, *, batch_size: int = 1, label: str, ends_quietly: bool) -> tf.Tensor:
+        """Is `Engine.await_draw`. Here no size of batch waits longer than another."""
         assert self._state.pacing is not None
         limiter = self._state.pacing.limiter
 
