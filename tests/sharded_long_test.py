@@ -116,6 +116,19 @@ class ShardedTest(modes.TestCase):
         self.assertLess(owed, 2 * -5)
 
     @on_coordinator
+    def test_a_mixture_waits_for_it_before_it_takes_from_a_queue(self, coordinator):
+        sharded = _sharded(coordinator, limiter=tfb.RateLimiter(timeout=0.05))
+        queue = tfb.ReplayBuffer(_SCALAR, 8, sampler=tfb.QueueSampler())
+        queue.extend([1, 2])
+        mixture = tfb.Mixture([queue, sharded], [1, 1])
+        with self.assertInvalid("Member 1 of the Mixture.*timed out"):
+            mixture.sample(2)
+        sharded.extend([7], actor=0)
+        self.assertAllEqual(mixture.sample(2).data, [1, 7])
+        queue.close()
+        self.assertAllEqual([data for data, _ in mixture.as_dataset(2)], [[2, 7]])
+
+    @on_coordinator
     def test_steps_are_reached_as_in_one_buffer(self, coordinator):
         sharded = _sharded(coordinator, steps.SPEC, 42, num_actors=3, envs_per_actor=2)
         single = tfb.ReplayBuffer(steps.SPEC, 42, num_envs=6)
