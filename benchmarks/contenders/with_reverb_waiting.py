@@ -16,8 +16,9 @@ _servers: list[reverb.Server] = []  # A server stops when it is collected.
 def _case(table: reverb.Table, ratio: int) -> w.Case:
     _servers.append(server := reverb.Server([table]))
     writers = reverb_loopback.window_writers(server.port, w.ENVS)
+    # Rarely, a draw stalls though every write has returned. The timeout then fails the run.
     dataset = reverb.TrajectoryDataset.from_table_signature(
-        f"127.0.0.1:{server.port}", TABLE, 2 * w.BATCH
+        f"127.0.0.1:{server.port}", TABLE, 2 * w.BATCH, rate_limiter_timeout_ms=60_000
     )
     inputs = [
         [[row[name] for name in w.FIELDS] for row in w.unstack(step)]
