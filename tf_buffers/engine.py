@@ -317,7 +317,9 @@ class Engine(Reaching):
         assert self.pacing is not None
         drawable = self.sampler.drawable()
         count = drawable.count if others is None else drawable.count + others
-        is_warm = self.pacing.is_warm(count) & (self.sampler.mass(drawable) > 0)
+        is_warm = self.pacing.is_warm(count)
+        if (mass := self.sampler.mass(drawable)) is not count:  # Else `min_size` implies this.
+            is_warm &= mass > 0
         return AddFacts(count, is_warm, *(room() if isinstance(self.sampler, Queue) else ()))
 
     def _check_batch(self, batch_size: int | tf.Tensor) -> None:
