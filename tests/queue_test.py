@@ -134,6 +134,8 @@ class QueueTest(modes.TestCase):
             while not queue.can_add():
                 lengths.append(int(np.sum(queue.sample_trajectories().info.mask)))
             queue.add({"step_type": types})
+            if types == [1, 1]:
+                self.assertFalse(queue.can_add(3))  # Though nothing may be unread.
         self.assertEqual(lengths, [3, 4])
         self.assertEqual(np.sum(queue.sample_trajectories().info.mask), 4)
 

@@ -194,12 +194,11 @@ class TrajectoryState(Engine):
 
     def _room_for_all(self, num_steps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         # The steps are not known, so every env's episode is taken to end with them.
-        config = self.config
-        before = tf.clip_by_value(self.open.lengths, 0, config.max_length - 1)
+        before = tf.clip_by_value(self.open.lengths, 0, self.config.max_length - 1)
         has_room, could_fit = self._room(before + num_steps)
-        # With nothing unread no draw could make more room, and a "no" would stand for ever.
+        # With nothing unread one add never waits, and a "no" would stand for ever.
         is_read = tf.equal(self.sampler.drawable().count, 0)
-        return has_room | (is_read & (num_steps * config.num_envs <= config.capacity)), could_fit
+        return has_room | (is_read & tf.equal(num_steps, 1)), could_fit
 
     def _end_episodes(self) -> None:
         self.counters.add(dropped_episodes=self.open.lengths > 0)
