@@ -2,7 +2,7 @@
 
 import collections
 
-from support import modes, steps
+from support import modes, steps, waiters
 
 import gin
 import numpy as np
@@ -93,6 +93,35 @@ class SplitTest(modes.TestCase):
         short.close()
         self.assertAllEqual([data for data, _ in batches], [[0, 1, 10, 11]])
         self.assertAllEqual(long.sample(4).data, [2, 3, 4, 5])
+
+    @parameterized.product(in_graph=(False, True), sampler=(None, tfb.QueueSampler()))
+    def test_one_limiter_covers_the_warm_up_of_all(self, in_graph, sampler):
+        plain = tfb.ReplayBuffer(tf.TensorSpec([]), 8)
+        limiter = tfb.RateLimiter(timeout=60)
+        limited = tfb.ReplayBuffer(tf.TensorSpec([]), 8, sampler=sampler, limiter=limiter)
+        mixture = tfb.Mixture([plain, limited], [1, 1])
+        batches = iter(mixture.as_dataset(2))
+        draw = waiters.waiting(batches.get_next if in_graph else lambda: mixture.sample(2))
+        plain.add(1)
+        limited.add(2)
+        self.assertAllEqual(draw.result(60)[0], [1, 2])
+
+    def test_one_actor_may_run_a_part_ahead_in_one_member(self):
+        limiter = tfb.RateLimiter(1, samples_per_insert=1, timeout=20)
+        members = [tfb.ReplayBuffer(tf.TensorSpec([]), 64, limiter=limiter) for _ in range(2)]
+        for member in members:
+            member.add(7)  # This one does not count.
+        mixture = tfb.Mixture(members, [1, 1])
+
+        def act():
+            for member in members * 3:
+                for _ in range(8):
+                    member.add(7)
+
+        actor = waiters.start(act)
+        for _ in range(6):
+            self.assertAllEqual(mixture.sample(8).data, [7] * 8)
+        actor.result(60)
 
     def test_bad_arguments(self):
         pair = self.members[:2]

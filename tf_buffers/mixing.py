@@ -23,6 +23,7 @@ class Mixing:
         engines: the members'.
         prioritized: whether each keeps priorities.
         may_wait: whether each one's draws can wait.
+        has_queue: whether one that is drawn from is a queue.
         items: the structure of an item, in the first member's types.
     """
 
@@ -31,24 +32,29 @@ class Mixing:
         engines: Sequence[Any],
         prioritized: Sequence[bool],
         may_wait: Sequence[bool],
+        has_queue: bool,
         items: Fields,
     ):
         self.runner = Runner(None)
         self._engines = engines
         self._prioritized = prioritized
         self._may_wait = may_wait
+        self._has_queue = has_queue
         self._items = items
 
     def await_parts(self, counts: tuple[int, ...], ends_quietly: bool) -> tf.Tensor:
-        """Waits until no member would, and returns whether that came. It draws nothing."""
-        members = [m for m, count in enumerate(counts) if count and self._may_wait[m]]
-        if len(members) < 2:  # One may wait in its own draw, which comes last.
+        """With a queue, waits until no member would, and returns whether that came.
+
+        Only a queue is worth it, since an actor that feeds several members loses some slack.
+        """
+        if not self._has_queue:
             return tf.constant(True)
         go_ahead = [
             self._engines[member].await_draw(
-                batch_size=counts[member], label=_LABEL.format(member), ends_quietly=ends_quietly
+                batch_size=count, label=_LABEL.format(member), ends_quietly=ends_quietly
             )
-            for member in members
+            for member, count in enumerate(counts)
+            if count and self._may_wait[member]
         ]
         return tf.reduce_all(go_ahead)
 
@@ -57,12 +63,12 @@ class Mixing:
     ) -> list[Any]:
         """Returns what each member's `sample` gives, or None for a count of 0.
 
-        Those that can wait go last, so that a queue gives nothing to a batch that another member
-        refuses. With `ends_quietly` the caller must have asked `await_parts`.
+        All waiting comes first, and a queue is drawn from last, so that it gives nothing to a batch
+        that another member refuses. With `ends_quietly` the caller must have asked `await_parts`.
         """
         parts: list[Any] = [None] * len(counts)
         before = [] if ends_quietly else [self.await_parts(counts, False)]
-        for may_wait in (False, True):
+        for may_wait in (False, True) if self._has_queue else (True, False):
             with tf.control_dependencies(before):
                 for member, engine in enumerate(self._engines):
                     if counts[member] and self._may_wait[member] == may_wait:

@@ -16,6 +16,7 @@ from tf_buffers.inputs import conversion
 from tf_buffers.inputs.fields import Fields
 from tf_buffers.mixing import Mixing
 from tf_buffers.ops import control, masks
+from tf_buffers.samplers.queue import QueueSampler
 from tf_buffers.source import Source
 
 
@@ -58,7 +59,8 @@ class Mixture(Source):
         prioritized = [buffer._has_priorities for buffer in self._buffers]
         may_wait = [buffer._may_end for buffer in self._buffers]
         engines = [buffer._engine for buffer in self._buffers]
-        self._engine = Mixing(engines, prioritized, may_wait, self._item_fields())
+        has_queue = any(isinstance(b.sampler, QueueSampler) for b in self._drawn_from())
+        self._engine = Mixing(engines, prioritized, may_wait, has_queue, self._item_fields())
 
     def sample(self, batch_size: int) -> Sample:
         """Draws `batch_size` items. If a member has nothing to draw, the error names it."""
