@@ -165,6 +165,7 @@ py_library(
         ":buffer",
         ":gin",
         ":inputs",
+        ":numpy",
         ":ops",
         ":readers",
         ":runtime",
@@ -262,6 +263,7 @@ py_library(
         ":inputs",
         ":ops",
         ":runtime",
+        ":samplers",
         ":tensorflow",
     ],
 )
