@@ -147,7 +147,8 @@ class Lock:
 
         def guarded() -> tf.Operation:
             first = len(graph.get_operations())
-            results.append(body())
+            with tf.control_dependencies(_funnel()):
+                results.append(body())
             # The lock is released once the result is ready, so the result must wait
             # for every read and write.
             made = graph.get_operations()[first:]
@@ -164,6 +165,16 @@ class Lock:
 def _refuse_fork() -> None:
     if os.getpid() != _process:
         raise RuntimeError(_FORKED)
+
+
+def _funnel() -> list[tf.Operation]:
+    """Returns one op for all of a locked body to wait on, which no optimizer removes.
+
+    Each op that the grant of a mutex makes ready goes to the thread pool by itself, and wakes a
+    thread. Those that an ordinary op makes ready run in its own.
+    """
+    always = tf.constant(True)
+    return checks.require(always, always)
 
 
 def _touches_state(op: tf.Operation) -> bool:
