@@ -74,7 +74,7 @@ class Engine(Reaching):
     def await_draw(self, *, batch_size: int, label: str, ends_quietly: bool) -> tf.Tensor:
         """Waits as `sample` would, but draws nothing. It returns whether a draw may go ahead."""
         self._check_batch(batch_size)
-        return self.paced_draw(lambda: tf.constant(True), batch_size, label, ends_quietly)
+        return self.paced_draw(lambda _: tf.constant(True), batch_size, label, ends_quietly)
 
     @traced
     def _sample(
@@ -93,11 +93,13 @@ class Engine(Reaching):
             checked = checks.require(fits, _NEVER_DRAWN, fewest, most)
             batch_size = checks.after(checked, batch_size)
 
-        def sample() -> Any:
+        def sample(admitted: Drawable | None) -> Any:
             allowed = None
             if in_xla and self.pacing:
                 allowed = self.pacing.allows_draw(self.sampler.drawable().count)
-            drawn, can_draw = self.draw(batch_size, beta, masked=in_xla, allowed=allowed, **shape)
+            drawn, can_draw = self.draw(
+                batch_size, beta, admitted, masked=in_xla, allowed=allowed, **shape
+            )
             if in_xla:
                 self.counters.add(empty_samples=~can_draw)
             elif not self.pacing:
@@ -109,9 +111,9 @@ class Engine(Reaching):
 
     @traced
     def begin_pass(self) -> tf.Tensor:
-        def begin() -> tf.Tensor:
+        def begin(admitted: Drawable | None) -> tf.Tensor:
             assert isinstance(self.sampler, Epochs)
-            drawable = self.sampler.drawable()
+            drawable = admitted or self.sampler.drawable()
             with tf.control_dependencies(checks.require(drawable.count > 0, *self.shortage(1))):
                 return self.sampler.begin_pass(drawable, self.random.split())
 
@@ -122,9 +124,9 @@ class Engine(Reaching):
     def continue_pass(
         self, ids: tf.Tensor, place: tf.Tensor, batch_size: int | tf.Tensor, **shape: Any
     ) -> tuple[Sample, tf.Tensor, tf.Tensor]:
-        def draw() -> tuple[Sample, tf.Tensor, tf.Tensor]:
+        def draw(admitted: Drawable | None) -> tuple[Sample, tf.Tensor, tf.Tensor]:
             assert isinstance(self.sampler, Epochs)
-            drawable = self.sampler.drawable()
+            drawable = admitted or self.sampler.drawable()
             at, valid, following = self.sampler.continue_pass(drawable, ids, place, batch_size)
             if self.pacing:
                 self.pacing.note_draw(masks.count(valid))
@@ -204,20 +206,22 @@ class Engine(Reaching):
         self,
         batch_size: int | tf.Tensor,
         beta: tf.Tensor | None,
+        admitted: Drawable | None = None,
         *,
         masked: bool,
         allowed: masks.Mask = None,
         **shape: Any,
-    ) -> tuple[Sample, tf.Tensor]:
+    ) -> tuple[Sample, masks.Mask]:
         """Returns a batch, and whether it could be drawn. The caller holds the lock.
 
         If not, nothing changes, and the batch is padding if `masked` or else junk. Nor can
-        it be unless `allowed`.
+        it be unless `allowed`. For `admitted`, see `paced_draw`.
         """
 
-        def draw() -> tuple[Sample, tf.Tensor]:
-            drawable = self.sampler.drawable()
-            mass, can_draw = self.sampler.mass(drawable), self._has_enough(drawable, batch_size)
+        def draw() -> tuple[Sample, masks.Mask]:
+            drawable = admitted or self.sampler.drawable()
+            mass = self.sampler.mass(drawable)
+            can_draw = None if admitted else self._has_enough(drawable, batch_size)
             if allowed is not None:
                 can_draw &= allowed
                 drawable = Withheld(drawable, can_draw)
@@ -261,18 +265,26 @@ class Engine(Reaching):
         return sample
 
     def paced_draw(
-        self, body: Callable[[], Any], batch_size: int | tf.Tensor, label: str, ends_quietly: bool
+        self,
+        body: Callable[[Drawable | None], Any],
+        batch_size: int | tf.Tensor,
+        label: str,
+        ends_quietly: bool,
     ) -> Any:
-        """Returns `body()`, run under the lock once a draw of that size may go ahead."""
+        """Returns `body(admitted)`, run under the lock once a draw of that size may go ahead.
+
+        `admitted` are the items that a gate has found to be enough, or None if none was asked.
+        """
+        admitted = None
 
         def judge() -> tuple[tf.Tensor, tf.Tensor]:
-            drawable = self.sampler.drawable()
-            return drawable.count, self._has_enough(drawable, batch_size)
+            nonlocal admitted
+            admitted = self.sampler.drawable()
+            return admitted.count, self._has_enough(admitted, batch_size)
 
-        if not self.pacing:
-            return self.runner.locked(body)
-        gate = self.pacing.draw_gate(judge, label, self.needs, ends_quietly)
-        return self.runner.locked(body, gate)
+        pacing = self.pacing
+        gate = pacing.draw_gate(judge, label, self.needs, ends_quietly) if pacing else None
+        return self.runner.locked(lambda: body(admitted), gate)
 
     def paced_add(
         self,

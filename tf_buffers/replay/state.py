@@ -1,5 +1,6 @@
 """The state of a `ReplayBuffer`, and the ops that work on it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,26 +100,27 @@ class ReplayState(Engine):
         """
         outer = [self._config.num_envs if envs is None else None, *[None] * timed]
         given = self.packing.receive(data, outer, packed)
-        zeros = shapes.outer_zeros(given[0], len(outer))
+        # Made where they are used, since a constant that a branch captures is not folded.
+        zeros = functools.partial(shapes.outer_zeros, given[0], len(outer))
 
         envs, envs_are_good = new_steps.check_envs(envs, self._config.num_envs)
         leaves, is_storable = self.steps.encode(given, len(outer), mask)
         invalid = None
         if (good := masks.both(envs_are_good, is_storable)) is not None:
-            mask = masks.dense(mask, zeros)
+            mask = masks.dense(mask, zeros())
             invalid, mask = mask & ~good, mask & good
         is_ready = packed and not self.steps.lookback
         columns = data if is_ready else self.steps.table.packing.pack(leaves, len(outer))
         ranks = None
         if self._rank is not None:
             ranks = self._rank([shapes.merge_outer(leaf, len(outer)) for leaf in leaves], None)
-            ranks = tf.reshape(ranks, tf.shape(zeros))
+            ranks = tf.reshape(ranks, tf.shape(zeros()))
         marks = self.items.marks(leaves, len(outer))
 
         def store() -> tf.Tensor:
             # The bookkeeping runs time first, which is the order of arrival.
             swap = shapes.swap_outer
-            placed = self.index.place(swap(zeros), envs, swap(mask), swap(ranks))
+            placed = self.index.place(swap(zeros()), envs, swap(mask), swap(ranks))
             self.steps.table.write(swap(placed.rows), columns, swap(placed.held))
             visit_changed = self.items.record(placed, *map(swap, marks))
             self.sampler.record(
@@ -127,7 +129,7 @@ class ReplayState(Engine):
             return swap(placed.ids)
 
         def counts() -> tf.Tensor:
-            ones = tf.cast(masks.dense(mask, zeros), tf.int64)
+            ones = tf.cast(masks.dense(mask, zeros()), tf.int64)
             return tf.reduce_sum(ones, 1) if timed else ones
 
         def write() -> tuple[tf.Tensor, tf.Tensor]:
@@ -143,7 +145,7 @@ class ReplayState(Engine):
             if invalid is not None:
                 self.counters.add(invalid=invalid)
             if receipt is not None:
-                time = checks.after([ids], tf.shape(zeros, tf.int64)[1])
+                time = checks.after([ids], tf.shape(zeros(), tf.int64)[1])
                 tf.raw_ops.AssignAddVariableOp(resource=receipt, value=time)
             return ids, tf.reduce_sum(counts())
 

@@ -133,7 +133,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt]) -> Any:
 def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
     """Is `wait_in_graph` in Python, where Ctrl-C can end it."""
     status, result = try_once()
-    if gate.is_open is not None or (status := status.numpy())[0] == GO:
+    if gate.is_open is not None or (status := status.numpy().tolist())[0] == GO:
         return result
     if status[0] == WAIT and gate.timeout != 0:
         began = time.monotonic()
@@ -143,7 +143,7 @@ def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> A
                 until = min(deadline, time.monotonic() + _LONGEST_WITHOUT_TRYING)
                 _wait_for_change(gate, status[1], began, until)
                 status, result = try_once()
-                status = status.numpy()
+                status = status.numpy().tolist()
         finally:
             if status[0] == WAIT:
                 gate.give_up()
