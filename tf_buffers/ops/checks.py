@@ -1,10 +1,12 @@
 """Checks of values that only the running graph knows."""
 
+from typing import Any
+
 import tensorflow as tf
 
 from tf_buffers.tf_internals import in_xla
 
-__all__ = ["after", "in_xla", "require", "verdict"]
+__all__ = ["after", "all_after", "in_xla", "require", "verdict"]
 
 
 def require(condition: tf.Tensor, *message: str | tf.Tensor) -> list[tf.Operation]:
@@ -30,3 +32,8 @@ def after(operations: list[tf.Operation], tensor: tf.Tensor) -> tf.Tensor:
         return tensor
     with tf.control_dependencies(operations):
         return tf.identity(tensor)
+
+
+def all_after(operations: list[tf.Operation], nest: Any) -> Any:
+    """Is `after` for each tensor of a nest. Its other leaves stay as they are."""
+    return tf.nest.map_structure(lambda x: after(operations, x) if tf.is_tensor(x) else x, nest)

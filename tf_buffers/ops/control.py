@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_buffers import tf_internals
-from tf_buffers.ops.checks import in_xla
+from tf_buffers.ops.checks import in_xla, require
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
@@ -28,6 +28,16 @@ def without_autograph(target: _Target) -> _Target:
 def trace(function: Callable[..., Any], *signature: tf.TensorSpec, **options: Any) -> Any:
     """Returns `function` as a concrete function, which `run_functions_eagerly` leaves alone."""
     return tf.function(function, autograph=False, **options).get_concrete_function(*signature)
+
+
+def funnel() -> list[tf.Operation]:
+    """Returns a cheap op that no optimizer removes, to put between an asynchronous op and the rest.
+
+    The ops that a lock or a call makes ready each go to the thread pool, and may each wake a
+    thread. Those that an ordinary op makes ready stay on its thread.
+    """
+    always = tf.constant(True)
+    return require(always, always)
 
 
 def branch(condition: tf.Tensor, then: Callable[[], Any], otherwise: Callable[[Any], Any]) -> Any:

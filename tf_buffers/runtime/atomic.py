@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_buffers import tf_internals
-from tf_buffers.ops import control
-from tf_buffers.ops.checks import in_xla
+from tf_buffers.ops import checks, control
 from tf_buffers.runtime import waiting
 from tf_buffers.runtime.bell import Bell
 from tf_buffers.runtime.lock import Lock
@@ -97,7 +96,7 @@ class Runner:
 
         With a `gate` it waits, outside the lock, until that lets it. XLA never waits.
         """
-        if gate is None or in_xla():
+        if gate is None or checks.in_xla():
             return self._hold(body)
         return self.gated(gate, lambda: self._hold(lambda: waiting.attempt(gate, body)))
 
@@ -125,10 +124,12 @@ class Runner:
             for x in sized
         )
         may_compile = self.compiles and self._num_compiled < _MOST_COMPILED
-        if not (is_static and may_compile) or in_xla() or tf.executing_eagerly():
+        if not (is_static and may_compile) or checks.in_xla() or tf.executing_eagerly():
             return body()
         self._num_compiled += 1
-        return control.trace(body, jit_compile=True)()
+        result = control.trace(body, jit_compile=True)()
+        with tf.control_dependencies([x for x in tf.nest.flatten(result) if tf.is_tensor(x)]):
+            return checks.all_after(control.funnel(), result)
 
     def as_one_op(self, body: Callable[[], _Result]) -> _Result:
         """Returns `body()`, run as a single op, with its calls traced in line.
@@ -190,7 +191,7 @@ class Runner:
             return method(owner, *map(_as_input, inputs), **options)
 
         self.bell.bypass()
-        if in_xla():
+        if checks.in_xla():
             if self.xla_refusal:
                 raise ValueError(self.xla_refusal)
             return call()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_buffers.ops import checks
+from tf_buffers.ops import checks, control
 
 _Result = TypeVar("_Result")
 
@@ -147,7 +147,7 @@ class Lock:
 
         def guarded() -> tf.Operation:
             first = len(graph.get_operations())
-            with tf.control_dependencies(_funnel()):
+            with tf.control_dependencies(control.funnel()):
                 results.append(body())
             # The lock is released once the result is ready, so the result must wait
             # for every read and write.
@@ -155,26 +155,12 @@ class Lock:
             return tf.group([op for op in made if _touches_state(op)])
 
         released = self._section.execute(guarded, exclusive_resource_access=False)
-
-        def once_released(value: Any) -> Any:
-            return checks.after([released], value) if tf.is_tensor(value) else value
-
-        return tf.nest.map_structure(once_released, results.pop())
+        return checks.all_after([released], results.pop())
 
 
 def _refuse_fork() -> None:
     if os.getpid() != _process:
         raise RuntimeError(_FORKED)
-
-
-def _funnel() -> list[tf.Operation]:
-    """Returns one op for all of a locked body to wait on, which no optimizer removes.
-
-    Each op that the grant of a mutex makes ready goes to the thread pool by itself, and wakes a
-    thread. Those that an ordinary op makes ready run in its own.
-    """
-    always = tf.constant(True)
-    return checks.require(always, always)
 
 
 def _touches_state(op: tf.Operation) -> bool:

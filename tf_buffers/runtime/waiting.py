@@ -124,7 +124,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt]) -> Any:
             for verdict in gate.faults():
                 is_other = tf.not_equal(last[0], verdict)
                 checked += checks.require(is_other, gate.messages[verdict], *counts)
-        return tf.nest.map_structure(lambda tensor: checks.after(checked, tensor), outcome)
+        return checks.all_after(checked, outcome)
 
     first = try_once()
     return tf.cond(first.went, lambda: first.result, _aside(gate, keep_trying))
