@@ -25,6 +25,10 @@ class Mixing:
         may_wait: whether each one's draws can wait.
         has_queue: whether one that is drawn from is a queue.
         items: the structure of an item, in the first member's types.
+
+    Attributes:
+        awaited: the members that a draw waits for before it draws from any. Only a queue is worth
+            that, since an actor that feeds several members loses some slack.
     """
 
     def __init__(
@@ -38,23 +42,21 @@ class Mixing:
         self.runner = Runner(None)
         self._engines = engines
         self._prioritized = prioritized
-        self._may_wait = may_wait
-        self._has_queue = has_queue
         self._items = items
+        waiting = [member for member, waits in enumerate(may_wait) if waits]
+        others = [member for member, waits in enumerate(may_wait) if not waits]
+        self.awaited = waiting if has_queue else []
+        # All waiting comes first, and a queue last, so that it gives nothing to a refused batch.
+        self._rounds = (others, waiting) if has_queue else (waiting, others)
 
     def await_parts(self, counts: tuple[int, ...], ends_quietly: bool) -> tf.Tensor:
-        """With a queue, waits until no member would, and returns whether that came.
-
-        Only a queue is worth it, since an actor that feeds several members loses some slack.
-        """
-        if not self._has_queue:
-            return tf.constant(True)
+        """Waits until none of `awaited` would, and returns whether that came."""
         go_ahead = [
             self._engines[member].await_draw(
-                batch_size=count, label=_LABEL.format(member), ends_quietly=ends_quietly
+                batch_size=counts[member], label=_LABEL.format(member), ends_quietly=ends_quietly
             )
-            for member, count in enumerate(counts)
-            if count and self._may_wait[member]
+            for member in self.awaited
+            if counts[member]
         ]
         return tf.reduce_all(go_ahead)
 
@@ -63,17 +65,16 @@ class Mixing:
     ) -> list[Any]:
         """Returns what each member's `sample` gives, or None for a count of 0.
 
-        All waiting comes first, and a queue is drawn from last, so that it gives nothing to a batch
-        that another member refuses. With `ends_quietly` the caller must have asked `await_parts`.
+        With `ends_quietly` the caller must have asked `await_parts`, if any member is `awaited`.
         """
         parts: list[Any] = [None] * len(counts)
-        before = [] if ends_quietly else [self.await_parts(counts, False)]
-        for may_wait in (False, True) if self._has_queue else (True, False):
+        before = [self.await_parts(counts, False)] if self.awaited and not ends_quietly else []
+        for members in self._rounds:
             with tf.control_dependencies(before):
-                for member, engine in enumerate(self._engines):
-                    if counts[member] and self._may_wait[member] == may_wait:
-                        options = {"label": _LABEL.format(member), "ends_quietly": ends_quietly}
-                        parts[member] = engine.sample(counts[member], betas[member], **options)
+                for member in (member for member in members if counts[member]):
+                    options = {"label": _LABEL.format(member), "ends_quietly": ends_quietly}
+                    engine = self._engines[member]
+                    parts[member] = engine.sample(counts[member], betas[member], **options)
             before += [tf.nest.flatten(part)[-1] for part in parts if part]
         return parts
 

@@ -1,6 +1,7 @@
 """Several buffers, drawn from in fixed proportions."""
 
 import fractions
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -74,9 +75,10 @@ class Mixture(Source):
         counts = self._split(batch_size)
         if not self._may_end:
             return datasets.endless(lambda: self.sample(batch_size))
+        may_draw = functools.partial(self._engine.await_parts, counts, ends_quietly=True)
         return datasets.until_closed(
             lambda: self._draw_each(counts, ends_quietly=True),
-            lambda: self._engine.await_parts(counts, ends_quietly=True),
+            may_draw if self._engine.awaited else None,
         )
 
     def can_sample(self, batch_size: int = 1) -> tf.Tensor:
