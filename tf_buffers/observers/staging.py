@@ -49,6 +49,7 @@ class StagedObserver:
         self._stages = [[leaf[:, time] for leaf in leaves] for time in range(self._num_steps)]
         self._mask = np.ones(outer, bool)
         self._priority = np.full(outer, np.nan, np.float32)  # NaN asks for the default.
+        self._all_plain = True  # Whether those two are still as they began.
         # Steps that are already as the stages want them need no further checks.
         shapes = [(s.dtype, s.shape) for s in self._stages[0]]
         self._ready = [shapes] + [[(d, s[1:]) for d, s in shapes]] * (buffer.num_envs == 1)
@@ -90,8 +91,8 @@ class StagedObserver:
             if not time:
                 self._flush()  # In case the last one failed.
             if new is None:
-                self._mask[:, time] = True
-                self._priority[:, time] = np.nan
+                if not self._all_plain:
+                    self._mask[:, time], self._priority[:, time] = True, np.nan
                 for stage, leaf in zip(self._stages[time], leaves, strict=False):
                     stage[...] = leaf
             else:
@@ -131,6 +132,7 @@ class StagedObserver:
         return (envs if new is None or new.mask is None else envs[np.asarray(new.mask)]).tolist()
 
     def _stage(self, new: new_steps.NewSteps, time: int) -> None:
+        self._all_plain = False
         envs = slice(None) if new.env is None else new.env
         for stage, leaf in zip(self._stages[time], new.leaves, strict=True):
             stage[envs] = leaf
