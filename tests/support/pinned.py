@@ -64,6 +64,15 @@ def _ring_turn(buffer, time):
     return ids, drawn
 
 
+def _closing_turn(buffer, time):
+    """Closes the buffer in the last stored turn, when every env is in mid-episode."""
+    if time < Case.turns:
+        _ring_turn(buffer, time)
+    if time == Case.turns - 1:
+        buffer.close()
+    return buffer.sample(4) if buffer.can_sample() else ()
+
+
 def _trajectory_turn(buffer, time):
     ids = buffer.add(step(time))
     if buffer.trajectory_num < 2:
@@ -117,8 +126,8 @@ def plain(array):
     return array.astype(np.float32) if array.dtype == tf.bfloat16.as_numpy_dtype else array
 
 
-def _ring(**parts):
-    return Case(lambda: tfb.ReplayBuffer(SPEC, 19, num_envs=ENVS, seed=0, **parts))
+def _ring(turn=_ring_turn, **parts):
+    return Case(lambda: tfb.ReplayBuffer(SPEC, 19, num_envs=ENVS, seed=0, **parts), turn)
 
 
 def _trajectories(**options):
@@ -147,6 +156,7 @@ CASES = {
     "nstep_frames_prioritized": _ring(
         reader=tfb.NStepReader(2, 0.5), sampler=_PRIORITIZED, frame_stack=tfb.FrameStack(2)
     ),
+    "closed": _ring(_closing_turn, reader=tfb.NStepReader(3, 0.5), sampler=_PRIORITIZED),
     "best_prioritized": _ring(
         writer=tfb.MaxValueWriter(), reader=tfb.StepReader(False), sampler=_PRIORITIZED
     ),
