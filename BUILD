@@ -139,9 +139,10 @@ py_library(
         "tf_buffers/buffer.py",
         "tf_buffers/datasets.py",
         "tf_buffers/engine.py",
+        "tf_buffers/gating.py",
+        "tf_buffers/pacing.py",
         "tf_buffers/reaching.py",
         "tf_buffers/source.py",
-        "tf_buffers/pacing.py",
     ],
     deps = [
         ":base",

@@ -56,6 +56,57 @@ class RulesTest(modes.TestCase):
         self.assertEqual((stats["samples"], stats["empty_samples"]), (samples, masked))
         self.assertTrue(masked if mode.name == "xla" else refused == {"add", "draw"})
 
+    @modes.each("eager", "function")
+    def test_a_buffer_that_evicts_more_items_than_it_gains_makes_draws_wait_again(self, mode):
+        # Once an episode's first step is evicted, the three stacks after it lack frames too.
+        spec = {"step_type": tf.TensorSpec([], tf.int32), "observation": tf.TensorSpec([4])}
+        buffer = mode.build(
+            tfb.ReplayBuffer,
+            spec,
+            12,
+            reader=tfb.WindowReader(2),
+            frame_stack=tfb.FrameStack(4),
+            limiter=tfb.RateLimiter(8, samples_per_insert=1, tolerance=2, timeout=0),
+        )
+        lengths = np.random.default_rng(0).choice([2, 2, 9, 12], 16)
+        owed, were_warm = 0, [False]
+        for step_type in np.concatenate([[0, *[1] * (n - 2), 2] for n in lengths]):
+            buffer.add({"step_type": np.int32(step_type), "observation": np.ones(4, np.float32)})
+            owed += were_warm[-1]
+            were_warm.append(buffer.stats()["drawable"] >= 8)
+            while were_warm[-1] and owed >= -2:
+                buffer.sample(1)
+                owed -= 1
+            with self.assertInvalid(rf"A draw timed out.*owed:\W+{owed}"):
+                buffer.sample(1)
+        self.assertGreater(np.count_nonzero(np.diff(were_warm)), 4)
+
+    def test_draws_wait_again_however_the_items_went(self):
+        def make():
+            sampler = tfb.PrioritizedSampler(epsilon=0)
+            limiter = tfb.RateLimiter(3, timeout=0)
+            return tfb.ReplayBuffer(
+                steps.SPEC, 8, reader=tfb.WindowReader(2), sampler=sampler, limiter=limiter
+            )
+
+        buffer, few, path = make(), make(), f"{self.get_temp_dir()}/few"
+        few.extend(steps.episode([0, 1]))
+        few.save(path)
+        tf.train.Checkpoint(buffer=few).write(f"{path}_checkpoint")
+        firsts = tf.nest.map_structure(tf.constant, steps.make(range(7), step_type=0))
+        for name, lose in {
+            "clear": lambda _: (buffer.clear(), buffer.extend(steps.episode([0, 1]))),
+            "restore": lambda _: buffer.restore(path),
+            "checkpoint": lambda _: tf.train.Checkpoint(buffer=buffer).read(f"{path}_checkpoint"),
+            "priorities": lambda ids: buffer.update_priorities(ids, np.zeros(8)),
+            "compiled": lambda _: tf.function(lambda: buffer.extend(firsts), jit_compile=True)(),
+        }.items():
+            ids = buffer.extend(steps.episode(range(8)))
+            buffer.sample(2)
+            lose(ids)
+            with self.subTest(name), self.assertInvalid("A draw timed out"):
+                buffer.sample(2)
+
     def test_a_ratio_that_floats_cannot_hold_does_not_drift(self):
         buffer = _limited(samples_per_insert=0.1, timeout=0)
         buffer.extend([0])

@@ -7,45 +7,33 @@ from typing import Any
 import tensorflow as tf
 
 from tf_buffers.elements import NOT_OURS, Nest, Sample, SampleInfo
+from tf_buffers.gating import Gating
 from tf_buffers.ops import checks, masks
-from tf_buffers.pacing import CLOSED_TO_ADDS, AddFacts, Pacing
+from tf_buffers.pacing import Pacing
 from tf_buffers.reaching import Reaching
 from tf_buffers.runtime import access
 from tf_buffers.runtime.atomic import Runner, atomic, traced
 from tf_buffers.runtime.counters import Counters
 from tf_buffers.runtime.random import Random, Stream
 from tf_buffers.runtime.variables import Variables
-from tf_buffers.samplers.base import SamplerState
 from tf_buffers.samplers.epoch import Epochs
 from tf_buffers.samplers.prioritized import Priorities, checked_beta
-from tf_buffers.samplers.queue import Queue, QueueSampler
+from tf_buffers.samplers.queue import QueueSampler
 from tf_buffers.tables.index import Index, Positions
-from tf_buffers.tables.items import Drawable, Withheld
-
-_NEVER_DRAWN = (
-    "This batch can never be drawn. Lower the batch size, or raise capacity. Asked for, and the "
-    "most items that this buffer holds:"
-)
+from tf_buffers.tables.items import Withheld
 
 
-class Engine(Reaching):
+class Engine(Gating, Reaching):
     """The state of a buffer. Each `traced` or `atomic` method builds the ops of one call.
 
     Arguments are checked as far as Python can. `shape` options go on to `_expand`.
 
     Attributes:
         index: of the items.
-        sampler: chooses among them.
-        pacing: None unless calls can wait.
-        most_items: how many can be drawable at once, at most.
-        needs: says, for an error, what a draw needs.
         compiles_draws: whether a draw is so many ops that it pays to compile them.
     """
 
     index: Index
-    sampler: SamplerState
-    most_items: int
-    needs: str
     compiles_draws = False
 
     def __init__(self, variables: Variables, runner: Runner, config: Any):
@@ -71,12 +59,6 @@ class Engine(Reaching):
         return self._sample(batch_size, beta, **options)
 
     @traced
-    def await_draw(self, *, batch_size: int, label: str, ends_quietly: bool) -> tf.Tensor:
-        """Waits as `sample` would, but draws nothing. It returns whether a draw may go ahead."""
-        self._check_batch(batch_size)
-        return self.paced_draw(lambda _: tf.constant(True), batch_size, label, ends_quietly)
-
-    @traced
     def _sample(
         self,
         batch_size: int | tf.Tensor,
@@ -87,19 +69,13 @@ class Engine(Reaching):
         **shape: Any,
     ) -> Any:
         beta, in_xla = checked_beta(beta), checks.in_xla()
-        if self.pacing and tf.is_tensor(fewest := self.sampler.fewest(batch_size)):
-            most = tf.constant(self.most_items, tf.int64)
-            fits = tf.cast(fewest, tf.int64) <= most
-            checked = checks.require(fits, _NEVER_DRAWN, fewest, most)
-            batch_size = checks.after(checked, batch_size)
+        batch_size = self._checked_in_graph(batch_size)
 
-        def sample(admitted: Drawable | None) -> Any:
+        def sample() -> Any:
             allowed = None
             if in_xla and self.pacing:
                 allowed = self.pacing.allows_draw(self.sampler.drawable().count)
-            drawn, can_draw = self.draw(
-                batch_size, beta, admitted, masked=in_xla, allowed=allowed, **shape
-            )
+            drawn, can_draw = self.draw(batch_size, beta, masked=in_xla, allowed=allowed, **shape)
             if in_xla:
                 self.counters.add(empty_samples=~can_draw)
             elif not self.pacing:
@@ -111,9 +87,9 @@ class Engine(Reaching):
 
     @traced
     def begin_pass(self) -> tf.Tensor:
-        def begin(admitted: Drawable | None) -> tf.Tensor:
+        def begin() -> tf.Tensor:
             assert isinstance(self.sampler, Epochs)
-            drawable = admitted or self.sampler.drawable()
+            drawable = self.sampler.drawable()
             with tf.control_dependencies(checks.require(drawable.count > 0, *self.shortage(1))):
                 return self.sampler.begin_pass(drawable, self.random.split())
 
@@ -124,9 +100,9 @@ class Engine(Reaching):
     def continue_pass(
         self, ids: tf.Tensor, place: tf.Tensor, batch_size: int | tf.Tensor, **shape: Any
     ) -> tuple[Sample, tf.Tensor, tf.Tensor]:
-        def draw(admitted: Drawable | None) -> tuple[Sample, tf.Tensor, tf.Tensor]:
+        def draw() -> tuple[Sample, tf.Tensor, tf.Tensor]:
             assert isinstance(self.sampler, Epochs)
-            drawable = admitted or self.sampler.drawable()
+            drawable = self.sampler.drawable()
             at, valid, following = self.sampler.continue_pass(drawable, ids, place, batch_size)
             if self.pacing:
                 self.pacing.note_draw(masks.count(valid))
@@ -141,7 +117,7 @@ class Engine(Reaching):
 
         def gather() -> Sample:
             at, drawable = self.index.locate(ids), self.sampler.drawable()
-            valid, mass = drawable.contains(at), self.sampler.mass(drawable)
+            valid, mass = drawable.contains(at), self.mass(drawable.count)
             return self._finish(self._items_at(at, valid, mass, beta, None))
 
         return self.runner.locked(gather)
@@ -159,21 +135,6 @@ class Engine(Reaching):
             return masks.count(held & finite)
 
         return self.runner.compiled(update, ids, priorities)
-
-    @atomic
-    def can_sample(self, batch_size: int | tf.Tensor) -> tf.Tensor:
-        drawable = self.sampler.drawable()
-        if self.pacing:
-            return self._has_enough(drawable, batch_size) & self.pacing.allows_draw(drawable.count)
-        enough = drawable.count >= tf.cast(batch_size, tf.int64)
-        return enough & (self.sampler.mass(drawable) > 0)
-
-    @atomic
-    def can_add(self, num_steps: int | tf.Tensor, others: tf.Tensor | None = None) -> tf.Tensor:
-        if not self.pacing:
-            return self.is_open.value()
-        facts = self.add_facts(lambda: self._room_for_all(tf.cast(num_steps, tf.int64)), others)
-        return self.pacing.allows_add(facts, is_paced=True)
 
     @atomic
     def close(self) -> tf.Tensor:
@@ -206,22 +167,20 @@ class Engine(Reaching):
         self,
         batch_size: int | tf.Tensor,
         beta: tf.Tensor | None,
-        admitted: Drawable | None = None,
         *,
         masked: bool,
         allowed: masks.Mask = None,
         **shape: Any,
-    ) -> tuple[Sample, masks.Mask]:
+    ) -> tuple[Sample, tf.Tensor]:
         """Returns a batch, and whether it could be drawn. The caller holds the lock.
 
         If not, nothing changes, and the batch is padding if `masked` or else junk. Nor can
-        it be unless `allowed`. For `admitted`, see `paced_draw`.
+        it be unless `allowed`.
         """
 
-        def draw() -> tuple[Sample, masks.Mask]:
-            drawable = admitted or self.sampler.drawable()
-            mass = self.sampler.mass(drawable)
-            can_draw = None if admitted else self._has_enough(drawable, batch_size)
+        def draw() -> tuple[Sample, tf.Tensor]:
+            drawable = self.sampler.drawable()
+            mass, can_draw = self.mass(drawable.count), self._has_enough(drawable.count, batch_size)
             if allowed is not None:
                 can_draw &= allowed
                 drawable = Withheld(drawable, can_draw)
@@ -264,90 +223,6 @@ class Engine(Reaching):
         """Does the part of reading items that must not be compiled unasked."""
         return sample
 
-    def paced_draw(
-        self,
-        body: Callable[[Drawable | None], Any],
-        batch_size: int | tf.Tensor,
-        label: str,
-        ends_quietly: bool,
-    ) -> Any:
-        """Returns `body(admitted)`, run under the lock once a draw of that size may go ahead.
-
-        `admitted` are the items that a gate has found to be enough, or None if none was asked.
-        """
-        admitted = None
-
-        def judge() -> tuple[tf.Tensor, tf.Tensor]:
-            nonlocal admitted
-            admitted = self.sampler.drawable()
-            return admitted.count, self._has_enough(admitted, batch_size)
-
-        pacing = self.pacing
-        gate = pacing.draw_gate(judge, label, self.needs, ends_quietly) if pacing else None
-        return self.runner.locked(lambda: body(admitted), gate)
-
-    def paced_add(
-        self,
-        body: Callable[[], tuple[tf.Tensor, tf.Tensor]],
-        room: Callable[[], tuple[tf.Tensor, tf.Tensor]],
-        is_paced: bool,
-        others: tf.Tensor | None = None,
-    ) -> tf.Tensor:
-        """Returns the ids that a write gives, run under the lock once it may go ahead.
-
-        Args:
-            body: writes, and returns the ids and how many items count towards a ratio.
-            room: says if the write would spare a queue's unread items, and if it ever could.
-            is_paced: False for a loader, which neither waits nor counts.
-            others: the drawable items of other shards.
-        """
-        pacing, facts = self.pacing, None
-
-        def judge() -> AddFacts:
-            nonlocal facts
-            facts = self.add_facts(room, others)
-            return facts
-
-        def add() -> tf.Tensor:
-            checked = self.steps.table.check_writable()
-            if not (pacing or checks.in_xla()):
-                checked += checks.require(self.is_open.value(), CLOSED_TO_ADDS)
-            counts = pacing and pacing.limiter.samples_per_insert and is_paced
-            is_warm = (facts or judge()).is_warm if counts else None  # XLA asks no gate.
-            with tf.control_dependencies(checked):
-                ids, count = body()
-            if pacing:
-                pacing.note_add(count, is_warm)
-            return ids
-
-        return self.runner.locked(add, pacing.add_gate(judge, is_paced) if pacing else None)
-
-    def add_facts(
-        self, room: Callable[[], tuple[tf.Tensor, tf.Tensor]], others: tf.Tensor | None
-    ) -> AddFacts:
-        """Returns what decides whether an add may go ahead."""
-        assert self.pacing is not None
-        drawable = self.sampler.drawable()
-        count = drawable.count if others is None else drawable.count + others
-        is_warm = self.pacing.is_warm(count)
-        if (mass := self.sampler.mass(drawable)) is not count:  # Else `min_size` implies this.
-            is_warm &= mass > 0
-        return AddFacts(count, is_warm, *(room() if isinstance(self.sampler, Queue) else ()))
-
-    def _check_batch(self, batch_size: int | tf.Tensor) -> None:
-        fewest = self.sampler.fewest(batch_size)
-        if self.pacing and isinstance(fewest, int) and fewest > self.most_items:
-            raise ValueError(f"{_NEVER_DRAWN} {fewest}, {self.most_items}.")
-
-    def _has_enough(self, drawable: Drawable, batch_size: int | tf.Tensor) -> tf.Tensor:
-        has_any, fewest = self.sampler.mass(drawable) > 0, self.sampler.fewest(batch_size)
-        if fewest is None:
-            return has_any
-        enough = drawable.count >= tf.cast(fewest, tf.int64)
-        if self.pacing and isinstance(self.sampler, Queue):
-            enough |= has_any & self.pacing.takes_short_batches()
-        return enough
-
     @abc.abstractmethod
     def steps_held(self) -> tf.Tensor:
         """Returns their number. It takes no lock."""
@@ -365,10 +240,6 @@ class Engine(Reaching):
     @abc.abstractmethod
     def _holds(self, at: Positions) -> tf.Tensor:
         """Returns which positions that `index.locate` gave are held."""
-
-    @abc.abstractmethod
-    def _room_for_all(self, num_steps: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Is the `room` of `paced_add`, for that many steps of each env."""
 
     @abc.abstractmethod
     def _counts(self) -> dict[str, tf.Tensor]:

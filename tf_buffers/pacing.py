@@ -118,16 +118,22 @@ class Pacing:
         self._is_open = is_open
         self._owed = variables.create("pacing.owed", [], tf.float64, saved_as="owed")
         self._samples = variables.create("pacing.samples", [], tf.int64, saved_as="counter/samples")
+        self._at_least = variables.create("pacing.at_least", [], tf.int64)
         self._changes = variables.create("pacing.changes", [], tf.int64, lasts=False)
-        # A call that waits for the other side says so, and the other side then makes allowance.
-        self._add_lacks_room = variables.create("pacing.no_room", [], tf.bool, False, lasts=False)
-        self._draw_lacks_items = variables.create(
-            "pacing.no_items", [], tf.bool, False, lasts=False
-        )
+        # An add that lacks room in a queue, or a draw that lacks items under a ratio, says so, and
+        # the other side then makes allowance. That holds until the next change.
+        self._stuck_at = variables.create("pacing.stuck_at", [], tf.int64, -1, lasts=False)
 
     def takes_short_batches(self) -> tf.Tensor:
         """Returns whether a queue should give what it has, though that is less than a batch."""
-        return self._add_lacks_room.value() | ~self._is_open.value()
+        return self._is_stuck() | ~self._is_open.value()
+
+    def at_least(self) -> tf.Tensor:
+        """Returns the last count of drawable items, less the most that adds can have evicted since.
+
+        Counting can take as many ops as the call itself, and this mostly suffices.
+        """
+        return self._at_least.value()
 
     def is_warm(self, drawable: tf.Tensor) -> tf.Tensor:
         """Returns whether this many items are enough to draw from."""
@@ -142,9 +148,12 @@ class Pacing:
         """Returns whether an add may go ahead. Unless `is_paced`, the ratio does not count."""
         allows = masks.both(self._is_open.value(), facts.has_room)
         if is_paced and self.limiter.samples_per_insert:
-            is_paid = self._owed <= self.limiter.tolerance + _ROUNDING
-            allows &= is_paid | ~facts.is_warm | self._draw_lacks_items.value()
+            allows &= self._is_paid() | ~facts.is_warm | self._is_stuck()
         return allows
+
+    def allows_any_add(self) -> tf.Tensor:
+        """Returns whether a ratio lets an add go ahead, whatever the buffer holds."""
+        return self._is_open.value() & self._is_paid()
 
     def draw_gate(
         self,
@@ -160,7 +169,7 @@ class Pacing:
 
             def refusal() -> tf.Tensor:
                 if self.limiter.samples_per_insert and self.limiter.timeout != 0:
-                    self._flag(self._draw_lacks_items, ~has_enough & self.is_warm(drawable))
+                    self._say_stuck(~has_enough & self.is_warm(drawable))
                 return self._status(WAIT, drawable)
 
             return Judgement(has_enough & self.allows_draw(drawable), refusal)
@@ -180,7 +189,7 @@ class Pacing:
                     return self._status(WAIT, facts.drawable)
                 may_fit = facts.has_room | facts.could_fit
                 if may_wait and self.limiter.timeout != 0:
-                    self._flag(self._add_lacks_room, may_fit & self._is_open.value())
+                    self._say_stuck(may_fit & self._is_open.value())
                 return self._status(tf.where(may_fit, WAIT, NEVER), facts.drawable)
 
             return Judgement(self.allows_add(facts, is_paced), refusal)
@@ -201,12 +210,21 @@ class Pacing:
             return gate._replace(is_open=self._is_open)
         return gate if may_wait else gate._replace(timeout=0)
 
-    def note_add(self, count: tf.Tensor, is_warm: tf.Tensor | None) -> None:
+    def note_count(self, drawable: tf.Tensor) -> tf.Tensor:
+        """Notes, and returns, how many items are drawable."""
+        access.assign(self._at_least, drawable)
+        return drawable
+
+    def note_add(
+        self, count: tf.Tensor, is_warm: tf.Tensor | None, most_evicted: int | None
+    ) -> None:
         """Notes an add of `count` items, which count towards the ratio only if `is_warm`."""
+        if most_evicted:
+            access.increase(self._at_least, count * -most_evicted)
         if is_warm is not None:
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
             access.increase(self._owed, masks.select(is_warm, gain, 0))
-        self._answer(draws=True)
+        self.note_change()
 
     def note_draw(self, count: tf.Tensor) -> None:
         """Counts `count` items drawn."""
@@ -214,7 +232,7 @@ class Pacing:
             access.increase(self._owed, -tf.cast(count, tf.float64))
         access.increase(self._samples, count)
         if self._is_queue or self.limiter.samples_per_insert:  # Else nothing waits for a draw.
-            self._answer(adds=True)
+            self.note_change()
 
     def note_change(self) -> None:
         """Has waiting calls look again."""
@@ -223,7 +241,8 @@ class Pacing:
     def clear(self) -> None:
         """Notes that the buffer was cleared."""
         access.fill(self._owed, 0)
-        self._answer(adds=True, draws=True)
+        access.fill(self._at_least, 0)
+        self.note_change()
 
     def stats(self) -> dict[str, tf.Tensor]:
         """Returns what a limiter adds to `stats()`."""
@@ -236,7 +255,7 @@ class Pacing:
     @atomic
     def _give_up(self) -> tf.Tensor:
         # Any other call that still waits says so again.
-        self._answer(adds=True, draws=True)
+        self.note_change()
         return tf.constant(True)
 
     def _gate(self, judge: Callable[[], Judgement], messages: dict[int, str]) -> Gate:
@@ -248,18 +267,16 @@ class Pacing:
         numbers = [verdict, self._changes.value(), drawable, self.owed()]
         return tf.stack([tf.cast(number, tf.float64) for number in numbers])
 
-    def _flag(self, flag: tf.Variable, is_waiting: tf.Tensor) -> None:
-        was_set = flag.value()
-        access.increase(self._changes, tf.cast(is_waiting & ~was_set, tf.int64))
-        access.assign(flag, is_waiting | was_set)
+    def _is_paid(self) -> tf.Tensor:
+        return self._owed <= self.limiter.tolerance + _ROUNDING
 
-    def _answer(self, *, adds: bool = False, draws: bool = False) -> None:
-        """Forgets what waiting calls have said, and has them look again."""
-        if adds and self._is_queue:
-            access.assign(self._add_lacks_room, False)
-        if draws and self.limiter.samples_per_insert:
-            access.assign(self._draw_lacks_items, False)
-        self.note_change()
+    def _is_stuck(self) -> tf.Tensor:
+        return tf.equal(self._stuck_at, self._changes)
+
+    def _say_stuck(self, is_stuck: tf.Tensor) -> None:
+        is_news = is_stuck & ~self._is_stuck()
+        access.increase(self._changes, tf.cast(is_news, tf.int64))
+        access.assign(self._stuck_at, tf.where(is_news, self._changes, self._stuck_at))
 
 
 def owes_draws(limiter: RateLimiter, owed: tf.Tensor) -> tf.Tensor:

@@ -74,6 +74,8 @@ class ReplayState(Engine):
             self.needs += ", with a priority above 0"
         if isinstance(self.sampler, Queue):
             self.needs += ", for each item of a full batch that is unread"
+        else:
+            self.most_evicted = 1 + self.steps.lookback
         # A plain draw is so few ops that launching XLA costs more. An epoch would sort the whole
         # capacity.
         is_many_ops = is_prioritized or rule.takes_terminal or self.steps.lookback > 0

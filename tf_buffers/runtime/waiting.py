@@ -43,6 +43,13 @@ class Attempt(NamedTuple):
     result: Any
 
 
+class Shortcut(NamedTuple):
+    """A cheap test that mostly spares a call its judgement, and what then runs as its body."""
+
+    is_sure: Callable[[], tf.Tensor]
+    body: Callable[[], Any]
+
+
 class Gate(NamedTuple):
     """What decides whether a call may go ahead.
 
@@ -56,6 +63,7 @@ class Gate(NamedTuple):
         bell: of the buffer that has `changes`.
         give_up: is called outside the lock when the call stops waiting without going ahead.
         ends_quietly: whether `CLOSED` gives zeros in place of an error.
+        shortcut: is tried first, under the lock.
         is_open: for a call that can never wait, the variable that alone decides. That spares it
             a branch, and `judge` is not used.
     """
@@ -68,6 +76,7 @@ class Gate(NamedTuple):
     bell: Bell | None = None
     give_up: Callable[[], Any] = lambda: tf.constant(True)
     ends_quietly: bool = False
+    shortcut: Shortcut | None = None
     is_open: tf.Variable | None = None
 
     def faults(self) -> list[int]:
@@ -77,31 +86,31 @@ class Gate(NamedTuple):
 
 def attempt(gate: Gate, body: Callable[[], Any]) -> Attempt:
     """Runs `body` if the gate lets it."""
-
-    def gone() -> tf.Tensor:
-        return tf.fill([2 + len(gate.labels)], tf.constant(GO, tf.float64))
-
-    def zeros(like: tf.Tensor) -> tf.Tensor:
-        # The rest of an eager call runs on these too, and may squeeze an axis of unknown size.
-        unknown = 0 if gate.ends_quietly else 1
-        return tf.zeros([unknown if n is None else n for n in like.shape.as_list()], like.dtype)
-
-    def refused() -> tuple[tf.Tensor, Any]:
-        return refusal(), tf.nest.map_structure(zeros, work.structured_outputs)
-
     if gate.is_open is not None:
         with tf.control_dependencies(checks.require(gate.is_open.value(), gate.messages[CLOSED])):
-            return Attempt(tf.constant(True), gone(), body())
+            return Attempt(tf.constant(True), _gone(gate), body())
     goes, refusal = gate.judge()
     work = control.trace(body)
-    return Attempt(goes, *tf.cond(goes, lambda: (gone(), work()), _aside(gate, refused)))
+    refused = _aside(gate, lambda: (refusal(), _zeros(gate, work)))
+    return Attempt(goes, *tf.cond(goes, lambda: (_gone(gate), work()), refused))
 
 
-def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt]) -> Any:
-    """Returns the result of `try_once`, once it has gone ahead."""
+def take_shortcut(gate: Gate, otherwise: Callable[[], Attempt] | None = None) -> Attempt:
+    """Tries the gate's shortcut. Without an attempt for `otherwise`, the status means nothing."""
+    assert gate.shortcut is not None
+    is_sure, work = gate.shortcut.is_sure(), control.trace(gate.shortcut.body)
+    if otherwise is None:
+        return Attempt(is_sure, _gone(gate), tf.cond(is_sure, work, lambda: _zeros(gate, work)))
+    return tf.cond(
+        is_sure, lambda: Attempt(tf.constant(True), _gone(gate), work()), _aside(gate, otherwise)
+    )
+
+
+def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt], first: Attempt | None = None) -> Any:
+    """Returns the result of `first` if it went ahead, or else of `try_once` once that has."""
     if gate.is_open is not None:
         return try_once().result
-    try_once = control.trace(try_once)
+    try_once = control.traced_once(try_once)
 
     # It adds up its pauses, because op determinism forbids a graph to read the clock.
     def is_waiting(slept: tf.Tensor, status: tf.Tensor, _: Any) -> tf.Tensor:
@@ -126,7 +135,7 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt]) -> Any:
                 checked += checks.require(is_other, gate.messages[verdict], *counts)
         return checks.all_after(checked, outcome)
 
-    first = try_once()
+    first = first or try_once()
     return tf.cond(first.went, lambda: first.result, _aside(gate, keep_trying))
 
 
@@ -155,6 +164,21 @@ def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> A
             None, None, " ".join([gate.messages[status[0]], *counts])
         )
     return result
+
+
+def _gone(gate: Gate) -> tf.Tensor:
+    return tf.fill([2 + len(gate.labels)], tf.constant(GO, tf.float64))
+
+
+def _zeros(gate: Gate, work: Any) -> Any:
+    """Returns what stands for the result of a traced function that did not run."""
+    # The rest of an eager call runs on these too, and may squeeze an axis of unknown size.
+    unknown = 0 if gate.ends_quietly else 1
+
+    def zeros(like: tf.Tensor) -> tf.Tensor:
+        return tf.zeros([unknown if n is None else n for n in like.shape.as_list()], like.dtype)
+
+    return tf.nest.map_structure(zeros, work.structured_outputs)
 
 
 def _aside(gate: Gate, branch: Callable[[], Any]) -> Callable[[], Any]:

@@ -35,9 +35,9 @@ class SamplerState(abc.ABC):
         """Returns how many drawable items a batch needs, or None if one will do."""
         return None
 
-    def mass(self, drawable: Drawable) -> tf.Tensor:
-        """Returns the total of all items' `shares`. At zero there is nothing to draw."""
-        return drawable.count
+    def mass(self) -> tf.Tensor | None:
+        """Returns the sum of all items' `shares`; None for their count. At 0 none can be drawn."""
+        return None
 
     def shares(self, at: Positions) -> tf.Tensor | None:
         """Returns what drawable items' probabilities are in proportion to; None for 1."""

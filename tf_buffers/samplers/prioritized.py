@@ -108,7 +108,7 @@ class Priorities(SamplerState):
         rows, _ = self._tree.find(stream.fractions([batch_size]) * self._tree.total())
         return self._index.occupants(rows), None
 
-    def mass(self, drawable: Drawable) -> tf.Tensor:
+    def mass(self) -> tf.Tensor:
         return self._tree.total()
 
     def shares(self, at: Positions) -> tf.Tensor:

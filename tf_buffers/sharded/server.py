@@ -122,7 +122,7 @@ class Server:
     @atomic
     def _census(self) -> Census:
         drawable = self.state.sampler.drawable()
-        mass = tf.cast(self.state.sampler.mass(drawable), tf.float64)
+        mass = tf.cast(self.state.mass(drawable.count), tf.float64)
         owed = self.state.pacing.owed() if self.state.pacing else tf.zeros([], tf.float64)
         is_open = tf.cast(self.state.is_open, tf.int64)
         return Census(self.state.steps_held(), drawable.count, mass, owed, is_open)
