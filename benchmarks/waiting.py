@@ -10,19 +10,20 @@ import os
 import pathlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 import tf_buffers as tfb
-from benchmarks import report
+from benchmarks import exchange, report
 from benchmarks import workload as w
 from benchmarks.contenders import ours_waiting, tf_loops
 from benchmarks.worker import Worker
 
 _ROOT = pathlib.Path(__file__).parents[1]
-_ROUNDS, _SHORT_RUNS, _WAKINGS = 3, 40, 40
+_ROUNDS, _SHORT_RUNS, _WAKINGS = 3, 200, 40
 
 
 def throughput() -> str:
@@ -85,10 +86,24 @@ def waiters() -> str:
 
 def overhead() -> str:
     """Returns what a limiter adds to calls that need not wait."""
-    limiters = [None, tfb.RateLimiter(), tfb.RateLimiter(1, 1, tolerance=1e15)]
-    buffers = [ours_waiting.buffer(limiter=limiter) for limiter in limiters]
+    nstep = {"reader": tfb.NStepReader(w.N_STEP, w.GAMMA)}
+    rows = [
+        *_overheads("Windows"),
+        *_overheads("3-step", **nstep),
+        *_overheads("3-step, prioritized", **nstep, sampler=tfb.PrioritizedSampler()),
+        *_overheads(
+            "3-step, filling up to `min_size`", w.CAPACITY // 2, capacity=w.CAPACITY, **nstep
+        ),
+    ]
+    header = ["Buffer", "Call", "No limiter, µs", "With `min_size`", "With a ratio"]
+    return report._table(header, rows)
+
+
+def _overheads(kind: str, min_size: int = 1, **parts: Any) -> Iterator[list[str]]:
+    limiters = [None, tfb.RateLimiter(min_size), tfb.RateLimiter(min_size, 1, tolerance=1e15)]
+    buffers = [ours_waiting.buffer(limiter=limiter, **parts) for limiter in limiters]
     for buffer in buffers:
-        buffer.extend(w.steps(buffer.capacity // w.ENVS))
+        buffer.extend(w.steps(exchange.CAPACITY // w.ENVS))
     cases: dict[str, Callable[[tfb.ReplayBuffer], w.Case]] = {
         "`add` from Python": lambda b: w.adds(b.add, 8),
         "`sample` from Python": lambda b: w.calls(lambda: b.sample(w.BATCH), 8),
@@ -97,14 +112,14 @@ def overhead() -> str:
             lambda _: b.sample(w.BATCH).data, 50, False
         ),
     }
-    rows = []
     for name, case in cases.items():
+        if "sample" in name and not buffers[1].can_sample():
+            continue
         each = list(map(case, buffers))
         for run, _ in each * 10:  # Sizes that keep coming get a trace of their own.
             run()
         plain, *limited = np.min([list(map(_time, each)) for _ in range(_SHORT_RUNS)], 0)
-        rows.append([name, f"{plain:.0f}", *(f"{t / plain - 1:+.0%}" for t in limited)])
-    return report._table(["Call", "No limiter, µs", "With `min_size`", "With a ratio"], rows)
+        yield [kind, name, f"{plain:.0f}", *(f"{t / plain - 1:+.0%}" for t in limited)]
 
 
 def _time(case: w.Case) -> float:

@@ -81,6 +81,17 @@ class RulesTest(modes.TestCase):
                 buffer.sample(1)
         self.assertGreater(np.count_nonzero(np.diff(were_warm)), 4)
 
+    def test_the_ratio_begins_at_once_when_an_ending_makes_many_items_drawable(self):
+        limiter = tfb.RateLimiter(6, samples_per_insert=1, timeout=0)
+        reader = tfb.WindowReader(8, episodes="pad")
+        buffer = tfb.ReplayBuffer(steps.SPEC, 20, reader=reader, limiter=limiter)
+        for time_step in range(7):
+            self.assertEqual(buffer.stats()["drawable"], 0)
+            buffer.add(steps.at(steps.episode(range(7)), time_step))
+        buffer.add(steps.make(0, step_type=0))
+        with self.assertInvalid(r"An add timed out.*owed:\W+1"):
+            buffer.add(steps.make(1))
+
     def test_draws_wait_again_however_the_items_went(self):
         def make():
             sampler = tfb.PrioritizedSampler(epsilon=0)

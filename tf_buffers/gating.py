@@ -6,10 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_buffers.ops import checks, control
-from tf_buffers.pacing import CLOSED_TO_ADDS, AddFacts, Pacing
+from tf_buffers.ops import checks, masks
+from tf_buffers.pacing import CLOSED_TO_ADDS, AddFacts, Drift, Pacing
 from tf_buffers.runtime.atomic import Runner, atomic, traced
-from tf_buffers.runtime.waiting import Shortcut
 from tf_buffers.samplers.base import SamplerState
 from tf_buffers.samplers.queue import Queue
 from tf_buffers.tables.steps import Steps
@@ -27,8 +26,7 @@ class Gating(abc.ABC):
         sampler: chooses among the items.
         pacing: None unless calls can wait.
         most_items: how many can be drawable at once, at most.
-        most_evicted: the most of them that one added step can cost. None if there is no such
-            limit, or draws cost some too. A gate must then count them at every call.
+        drift: how far adds can move their count. With None, a gate counts them at every call.
         needs: says, for an error, what a draw needs.
     """
 
@@ -38,7 +36,7 @@ class Gating(abc.ABC):
     sampler: SamplerState
     pacing: Pacing | None
     most_items: int
-    most_evicted: int | None = None
+    drift: Drift | None = None
     needs: str
 
     @atomic
@@ -69,17 +67,12 @@ class Gating(abc.ABC):
             return self.runner.locked(body)
 
         def judge() -> tuple[tf.Tensor, tf.Tensor]:
-            count = pacing.note_count(self.sampler.drawable().count)
+            count = self._count()[0] if self.drift else self.sampler.drawable().count
             return count, self._has_enough(count, batch_size)
 
-        def is_sure() -> tf.Tensor:
-            count = pacing.at_least()
-            return self._has_enough(count, batch_size) & pacing.allows_draw(count)
-
         gate = pacing.draw_gate(judge, label, self.needs, ends_quietly)
-        if self.most_evicted and not checks.in_xla():
-            body = control.traced_once(body)
-            gate = gate._replace(shortcut=Shortcut(is_sure, body))
+        if self.drift and self.sampler.fewest(batch_size) is None:
+            gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_draw()))
         return self.runner.locked(body, gate)
 
     def paced_add(
@@ -97,38 +90,26 @@ class Gating(abc.ABC):
             is_paced: False for a loader, which neither waits nor counts.
             others: the drawable items of other shards.
         """
-        pacing, facts = self.pacing, None
+        pacing = self.pacing
+        counts = bool(pacing and pacing.limiter.samples_per_insert and is_paced)
 
-        def write() -> tuple[tf.Tensor, tf.Tensor]:
+        def add() -> tf.Tensor:
             checked = self.steps.table.check_writable()
             if not (pacing or checks.in_xla()):
                 checked += checks.require(self.is_open.value(), CLOSED_TO_ADDS)
+            if counts and checks.in_xla():  # No gate has counted.
+                self._count(others)
             with tf.control_dependencies(checked):
-                return body()
-
-        if not pacing:
-            return self.runner.locked(lambda: write()[0])
-        counts = is_paced and pacing.limiter.samples_per_insert
-
-        def judge() -> AddFacts:
-            nonlocal facts
-            facts = self._add_facts(room, others)
-            return facts
-
-        def add(is_warm: tf.Tensor | None = None) -> tf.Tensor:
-            if counts and is_warm is None:
-                is_warm = (facts or judge()).is_warm  # XLA asks no gate.
-            ids, count = write()
-            pacing.note_add(count, is_warm, self.most_evicted)
+                ids, count = body()
+            if pacing:
+                pacing.note_add(count, counts, self.drift)
             return ids
 
-        def is_sure() -> tf.Tensor:
-            return pacing.allows_any_add() & self._warmth(pacing.at_least(), others)[1]
-
-        gate = pacing.add_gate(judge, is_paced)
-        if counts and self.most_evicted and not checks.in_xla():
-            write = control.traced_once(write)
-            gate = gate._replace(shortcut=Shortcut(is_sure, lambda: add(tf.constant(True))))
+        if not pacing:
+            return self.runner.locked(add)
+        gate = pacing.add_gate(lambda: self._add_facts(room, others), is_paced)
+        if counts and self.drift and others is None:
+            gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_add()))
         return self.runner.locked(add, gate)
 
     def mass(self, count: tf.Tensor) -> tf.Tensor:
@@ -138,19 +119,21 @@ class Gating(abc.ABC):
     def _add_facts(
         self, room: Callable[[], tuple[tf.Tensor, tf.Tensor]], others: tf.Tensor | None
     ) -> AddFacts:
-        assert self.pacing is not None
-        count = self.pacing.note_count(self.sampler.drawable().count)
-        rooms = room() if isinstance(self.sampler, Queue) else ()
-        return AddFacts(*self._warmth(count, others), *rooms)
+        return AddFacts(*self._count(others), *(room() if isinstance(self.sampler, Queue) else ()))
 
-    def _warmth(self, count: tf.Tensor, others: tf.Tensor | None) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns the items of all shards, given `count` here, and whether draws can begin."""
+    def _count(self, others: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns, and has `pacing` note, the items of all shards and whether draws can begin."""
         assert self.pacing is not None
+        count = self.sampler.drawable().count
         total = count if others is None else count + others
         is_warm = self.pacing.is_warm(total)
-        if (mass := self.mass(count)) is not total:  # Else `min_size` implies this.
-            is_warm &= mass > 0
+        is_warm = self._with_mass(is_warm) if others is None else is_warm & (self.mass(count) > 0)
+        self.pacing.note_count(total, is_warm, self.drift)
         return total, is_warm
+
+    def _with_mass(self, condition: tf.Tensor) -> tf.Tensor:
+        """Returns `condition`, unless the sampler gives no item a share."""
+        return masks.both(condition, None if (mass := self.sampler.mass()) is None else mass > 0)
 
     def _check_batch(self, batch_size: int | tf.Tensor) -> None:
         fewest = self.sampler.fewest(batch_size)

@@ -71,6 +71,18 @@ class AddFacts(NamedTuple):
     could_fit: tf.Tensor | None = None
 
 
+class Drift(NamedTuple):
+    """How far the count of drawable items can move, where only adds and `close` move it.
+
+    Attributes:
+        per_step: the most items that one added step can evict. It brings at most one.
+        pending: the most steps that are held already, and may yet become items.
+    """
+
+    per_step: int
+    pending: int
+
+
 def check_size(limiter: RateLimiter | None, most_items: int) -> None:
     """Refuses a limiter under which no draw could ever go ahead."""
     if limiter and limiter.min_size > most_items:
@@ -118,7 +130,10 @@ class Pacing:
         self._is_open = is_open
         self._owed = variables.create("pacing.owed", [], tf.float64, saved_as="owed")
         self._samples = variables.create("pacing.samples", [], tf.int64, saved_as="counter/samples")
-        self._at_least = variables.create("pacing.at_least", [], tf.int64)
+        # Counting the items can take as many ops as a call. So this is 1 if they were enough to
+        # draw from when last counted, else 0, and it surely still holds while there is leeway.
+        self._warmth = variables.create("pacing.warmth", [], tf.float64)
+        self._leeway = variables.create("pacing.leeway", [], tf.int64)
         self._changes = variables.create("pacing.changes", [], tf.int64, lasts=False)
         # An add that lacks room in a queue, or a draw that lacks items under a ratio, says so, and
         # the other side then makes allowance. That holds until the next change.
@@ -128,21 +143,13 @@ class Pacing:
         """Returns whether a queue should give what it has, though that is less than a batch."""
         return self._is_stuck() | ~self._is_open.value()
 
-    def at_least(self) -> tf.Tensor:
-        """Returns the last count of drawable items, less the most that adds can have evicted since.
-
-        Counting can take as many ops as the call itself, and this mostly suffices.
-        """
-        return self._at_least.value()
-
     def is_warm(self, drawable: tf.Tensor) -> tf.Tensor:
         """Returns whether this many items are enough to draw from."""
         return drawable >= self.limiter.min_size
 
     def allows_draw(self, drawable: tf.Tensor) -> tf.Tensor:
         """Returns whether the limiter lets a draw from this many items go ahead."""
-        is_owed = owes_draws(self.limiter, self.owed()) if self.limiter.samples_per_insert else None
-        return masks.both(self.is_warm(drawable), is_owed)
+        return masks.both(self.is_warm(drawable), self._is_owed())
 
     def allows_add(self, facts: AddFacts, is_paced: bool) -> tf.Tensor:
         """Returns whether an add may go ahead. Unless `is_paced`, the ratio does not count."""
@@ -151,9 +158,14 @@ class Pacing:
             allows &= self._is_paid() | ~facts.is_warm | self._is_stuck()
         return allows
 
-    def allows_any_add(self) -> tf.Tensor:
-        """Returns whether a ratio lets an add go ahead, whatever the buffer holds."""
-        return self._is_open.value() & self._is_paid()
+    def surely_allows_draw(self) -> tf.Tensor:
+        """Is `allows_draw` by the last count, and false if that may be out of date."""
+        is_warm = (self._leeway > 0) & (self._warmth > 0)
+        return masks.both(is_warm, self._is_owed())
+
+    def surely_allows_add(self) -> tf.Tensor:
+        """Returns whether the ratio lets an add go ahead, and `note_add` needs no new count."""
+        return self._is_open.value() & self._is_paid() & (self._leeway > 0)
 
     def draw_gate(
         self,
@@ -210,20 +222,21 @@ class Pacing:
             return gate._replace(is_open=self._is_open)
         return gate if may_wait else gate._replace(timeout=0)
 
-    def note_count(self, drawable: tf.Tensor) -> tf.Tensor:
-        """Notes, and returns, how many items are drawable."""
-        access.assign(self._at_least, drawable)
-        return drawable
+    def note_count(self, drawable: tf.Tensor, is_warm: tf.Tensor, drift: Drift | None) -> None:
+        """Notes how many items are drawable, and whether they are enough to draw from."""
+        if not self._is_queue:
+            access.assign(self._warmth, tf.cast(is_warm, tf.float64))
+        if drift:
+            surplus = drawable - self.limiter.min_size
+            access.assign(self._leeway, tf.where(is_warm, surplus + 1, -surplus - drift.pending))
 
-    def note_add(
-        self, count: tf.Tensor, is_warm: tf.Tensor | None, most_evicted: int | None
-    ) -> None:
-        """Notes an add of `count` items, which count towards the ratio only if `is_warm`."""
-        if most_evicted:
-            access.increase(self._at_least, count * -most_evicted)
-        if is_warm is not None:
+    def note_add(self, count: tf.Tensor, counts: bool, drift: Drift | None) -> None:
+        """Notes an add of `count` items, and whether it `counts` towards the ratio once warm."""
+        if counts:
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
-            access.increase(self._owed, masks.select(is_warm, gain, 0))
+            access.increase(self._owed, gain * self._warmth)
+        if drift:
+            access.increase(self._leeway, count * -drift.per_step)
         self.note_change()
 
     def note_draw(self, count: tf.Tensor) -> None:
@@ -241,7 +254,7 @@ class Pacing:
     def clear(self) -> None:
         """Notes that the buffer was cleared."""
         access.fill(self._owed, 0)
-        access.fill(self._at_least, 0)
+        access.fill(self._leeway, 0)
         self.note_change()
 
     def stats(self) -> dict[str, tf.Tensor]:
@@ -266,6 +279,9 @@ class Pacing:
         verdict = tf.where(self._is_open, verdict, CLOSED)
         numbers = [verdict, self._changes.value(), drawable, self.owed()]
         return tf.stack([tf.cast(number, tf.float64) for number in numbers])
+
+    def _is_owed(self) -> masks.Mask:
+        return owes_draws(self.limiter, self.owed()) if self.limiter.samples_per_insert else None
 
     def _is_paid(self) -> tf.Tensor:
         return self._owed <= self.limiter.tolerance + _ROUNDING

@@ -8,11 +8,9 @@ from benchmarks.contenders import tf_loops
 PACKAGES = ["tensorflow"]
 
 
-def buffer(**parts: object) -> tfb.ReplayBuffer:
-    reader = tfb.WindowReader(w.WINDOW, episodes="cross")
-    return tfb.ReplayBuffer(
-        tf_loops.SPEC, exchange.CAPACITY, num_envs=w.ENVS, reader=reader, **parts
-    )
+def buffer(capacity: int = exchange.CAPACITY, **parts: object) -> tfb.ReplayBuffer:
+    parts.setdefault("reader", tfb.WindowReader(w.WINDOW, episodes="cross"))
+    return tfb.ReplayBuffer(tf_loops.SPEC, capacity, num_envs=w.ENVS, **parts)
 
 
 def _case(table: tfb.ReplayBuffer, ratio: int, staged: bool) -> w.Case:

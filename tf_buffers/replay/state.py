@@ -75,7 +75,8 @@ class ReplayState(Engine):
         if isinstance(self.sampler, Queue):
             self.needs += ", for each item of a full batch that is unread"
         else:
-            self.most_evicted = 1 + self.steps.lookback
+            reach = rule.span + self.steps.lookback
+            self.drift = pacing.Drift(1 + self.steps.lookback, reach * self.index.num_envs)
         # A plain draw is so few ops that launching XLA costs more. An epoch would sort the whole
         # capacity.
         is_many_ops = is_prioritized or rule.takes_terminal or self.steps.lookback > 0

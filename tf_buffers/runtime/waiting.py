@@ -43,13 +43,6 @@ class Attempt(NamedTuple):
     result: Any
 
 
-class Shortcut(NamedTuple):
-    """A cheap test that mostly spares a call its judgement, and what then runs as its body."""
-
-    is_sure: Callable[[], tf.Tensor]
-    body: Callable[[], Any]
-
-
 class Gate(NamedTuple):
     """What decides whether a call may go ahead.
 
@@ -63,7 +56,7 @@ class Gate(NamedTuple):
         bell: of the buffer that has `changes`.
         give_up: is called outside the lock when the call stops waiting without going ahead.
         ends_quietly: whether `CLOSED` gives zeros in place of an error.
-        shortcut: is tried first, under the lock.
+        is_sure: a cheap test, made under the lock, that mostly spares a call its judgement.
         is_open: for a call that can never wait, the variable that alone decides. That spares it
             a branch, and `judge` is not used.
     """
@@ -76,7 +69,7 @@ class Gate(NamedTuple):
     bell: Bell | None = None
     give_up: Callable[[], Any] = lambda: tf.constant(True)
     ends_quietly: bool = False
-    shortcut: Shortcut | None = None
+    is_sure: Callable[[], tf.Tensor] | None = None
     is_open: tf.Variable | None = None
 
     def faults(self) -> list[int]:
@@ -95,12 +88,14 @@ def attempt(gate: Gate, body: Callable[[], Any]) -> Attempt:
     return Attempt(goes, *tf.cond(goes, lambda: (_gone(gate), work()), refused))
 
 
-def take_shortcut(gate: Gate, otherwise: Callable[[], Attempt] | None = None) -> Attempt:
-    """Tries the gate's shortcut. Without an attempt for `otherwise`, the status means nothing."""
-    assert gate.shortcut is not None
-    is_sure, work = gate.shortcut.is_sure(), control.trace(gate.shortcut.body)
+def attempt_if_sure(
+    gate: Gate, body: Callable[[], Any], otherwise: Callable[[], Attempt] | None = None
+) -> Attempt:
+    """Runs `body` if the gate `is_sure`. With no attempt for `otherwise`, there is no status."""
+    assert gate.is_sure is not None
+    is_sure, work = gate.is_sure(), control.trace(body)
     if otherwise is None:
-        return Attempt(is_sure, _gone(gate), tf.cond(is_sure, work, lambda: _zeros(gate, work)))
+        return Attempt(is_sure, None, tf.cond(is_sure, work, lambda: _zeros(gate, work)))
     return tf.cond(
         is_sure, lambda: Attempt(tf.constant(True), _gone(gate), work()), _aside(gate, otherwise)
     )
