@@ -72,7 +72,7 @@ class AddFacts(NamedTuple):
 
 
 class Drift(NamedTuple):
-    """How far the count of drawable items can move, where only adds and `close` move it.
+    """How far the count of drawable items can move, where draws do not move it.
 
     Attributes:
         per_step: the most items that one added step can evict. It brings at most one.
@@ -130,11 +130,13 @@ class Pacing:
         self._is_open = is_open
         self._owed = variables.create("pacing.owed", [], tf.float64, saved_as="owed")
         self._samples = variables.create("pacing.samples", [], tf.int64, saved_as="counter/samples")
-        # Counting the items can take as many ops as a call. So this is 1 if they were enough to
-        # draw from when last counted, else 0, and it surely still holds while there is leeway.
+        # Every change moves this on, and an add by at least as much as it can move the count.
+        self._changes = variables.create("pacing.changes", [], tf.int64)
+        # Counting the items can take as many ops as a call. So the last count says if they were
+        # enough to draw from, as 1 or 0, and until what `changes` each side can rely on that.
         self._warmth = variables.create("pacing.warmth", [], tf.float64)
-        self._leeway = variables.create("pacing.leeway", [], tf.int64)
-        self._changes = variables.create("pacing.changes", [], tf.int64, lasts=False)
+        self._adds_sure_until = variables.create("pacing.adds_sure_until", [], tf.int64)
+        self._draws_sure_until = variables.create("pacing.draws_sure_until", [], tf.int64)
         # An add that lacks room in a queue, or a draw that lacks items under a ratio, says so, and
         # the other side then makes allowance. That holds until the next change.
         self._stuck_at = variables.create("pacing.stuck_at", [], tf.int64, -1, lasts=False)
@@ -160,12 +162,11 @@ class Pacing:
 
     def surely_allows_draw(self) -> tf.Tensor:
         """Is `allows_draw` by the last count, and false if that may be out of date."""
-        is_warm = (self._leeway > 0) & (self._warmth > 0)
-        return masks.both(is_warm, self._is_owed())
+        return masks.both(self._changes < self._draws_sure_until, self._is_owed())
 
     def surely_allows_add(self) -> tf.Tensor:
         """Returns whether the ratio lets an add go ahead, and `note_add` needs no new count."""
-        return self._is_open.value() & self._is_paid() & (self._leeway > 0)
+        return (self._changes < self._adds_sure_until) & self._is_paid()
 
     def draw_gate(
         self,
@@ -228,16 +229,16 @@ class Pacing:
             access.assign(self._warmth, tf.cast(is_warm, tf.float64))
         if drift:
             surplus = drawable - self.limiter.min_size
-            access.assign(self._leeway, tf.where(is_warm, surplus + 1, -surplus - drift.pending))
+            until = self._changes + tf.where(is_warm, surplus + 1, -surplus - drift.pending)
+            access.assign(self._adds_sure_until, masks.select(self._is_open.value(), until, 0))
+            access.assign(self._draws_sure_until, masks.select(is_warm, until, 0))
 
     def note_add(self, count: tf.Tensor, counts: bool, drift: Drift | None) -> None:
         """Notes an add of `count` items, and whether it `counts` towards the ratio once warm."""
         if counts:
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
             access.increase(self._owed, gain * self._warmth)
-        if drift:
-            access.increase(self._leeway, count * -drift.per_step)
-        self.note_change()
+        access.increase(self._changes, count * drift.per_step if drift else 1)
 
     def note_draw(self, count: tf.Tensor) -> None:
         """Counts `count` items drawn."""
@@ -245,16 +246,17 @@ class Pacing:
             access.increase(self._owed, -tf.cast(count, tf.float64))
         access.increase(self._samples, count)
         if self._is_queue or self.limiter.samples_per_insert:  # Else nothing waits for a draw.
-            self.note_change()
+            access.increase(self._changes, 1)
 
     def note_change(self) -> None:
-        """Has waiting calls look again."""
+        """Has waiting calls look again, and the next call count the items."""
         access.increase(self._changes, 1)
+        access.assign(self._adds_sure_until, 0)
+        access.assign(self._draws_sure_until, 0)
 
     def clear(self) -> None:
         """Notes that the buffer was cleared."""
         access.fill(self._owed, 0)
-        access.fill(self._leeway, 0)
         self.note_change()
 
     def stats(self) -> dict[str, tf.Tensor]:
