@@ -178,7 +178,7 @@ class Engine(Gating, Reaching):
         it be unless `allowed`.
         """
 
-        def draw() -> tuple[Sample, tf.Tensor]:
+        def draw() -> tuple[Sample, tf.Tensor, tf.Tensor | None]:
             drawable = self.sampler.drawable()
             mass, can_draw = self.mass(drawable.count), self._has_enough(drawable.count, batch_size)
             if allowed is not None:
@@ -187,11 +187,18 @@ class Engine(Gating, Reaching):
             stream = self.random.split(can_draw)
             at, valid = self.sampler.draw(drawable, batch_size, stream)
             valid = masks.both(valid, can_draw if masked else None)
-            if self.pacing:
-                self.pacing.note_draw(masks.count(masks.dense(valid, at.step)))
-            return self._items_at(at, valid, mass, beta, lambda: stream, **shape), can_draw
+            count = (
+                masks.count(masks.dense(valid, at.step))
+                if self.pacing and valid is not None
+                else None
+            )
+            return self._items_at(at, valid, mass, beta, lambda: stream, **shape), can_draw, count
 
-        sample, can_draw = self.runner.compiled(draw, batch_size) if self.compiles_draws else draw()
+        sample, can_draw, count = (
+            self.runner.compiled(draw, batch_size) if self.compiles_draws else draw()
+        )
+        if self.pacing:  # Not in the body, since each variable makes XLA slower to launch.
+            self.pacing.note_draw(tf.cast(batch_size, tf.int64) if count is None else count)
         return self._finish(sample), can_draw
 
     def _items_at(
