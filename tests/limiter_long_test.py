@@ -133,6 +133,26 @@ class WaitingTest(modes.TestCase):
         buffer.restore(f"{directory}/save")
         self.assertIn(draw.result(_PATIENCE).data[0], [1, 2, 3])
 
+    def test_a_staged_observer_waits_for_draws_and_a_restore_frees_it(self):
+        buffer, directory = _limited(samples_per_insert=2), self.get_temp_dir()
+        buffer.extend([0])
+        buffer.save(directory)
+        observer = tfb.StagedObserver(buffer, 3)
+
+        def stage():
+            return [observer(value) for value in (1, 2, 3)]
+
+        stage()  # 6 are owed.
+        held_up = waiters.waiting(stage)
+        buffer.sample(5)
+        waiters.assert_waiting(held_up)
+        buffer.sample(1)
+        held_up.result(_PATIENCE)
+        held_up = waiters.waiting(stage)
+        buffer.restore(directory)
+        held_up.result(_PATIENCE)
+        self.assertAllEqual(buffer.gather_all().data, [[0, 1, 2, 3]])
+
     def test_released_data_restores_with_nothing_owed(self):
         folder = pathlib.Path(__file__).parent / "data/v1/pinned/cross"
         buffer = tfb.ReplayBuffer(
@@ -180,6 +200,30 @@ class TrajectoryTest(modes.TestCase):
                 refused()
         with self.assertInvalid("can never be drawn"):
             buffer.sample_trajectories(41)
+
+    def test_saves_keep_a_ratio_and_the_place_of_a_queue(self):
+        def restored(**parts):
+            buffer = tfb.TrajectoryReplayBuffer(steps.SPEC, 40, max_length=4, **parts)
+            for first in range(0, 40, 10):
+                buffer.append_trajectory(steps.episode([first, first + 1]))
+            buffer.sample_trajectories(2)
+            path, checkpoint = f"{self.get_temp_dir()}/{len(parts)}", tf.train.Checkpoint(b=buffer)
+            buffer.save(path)
+            checkpoint.write(f"{path}_checkpoint")
+            for restore in (buffer.restore, lambda path: checkpoint.read(f"{path}_checkpoint")):
+                buffer.clear()
+                restore(path)
+                yield buffer
+
+        for queue in restored(sampler=tfb.QueueSampler(), limiter=tfb.RateLimiter(timeout=0)):
+            self.assertAllEqual(queue.sample_trajectories(2).data.action[:, 0], [20, 30])
+            self.assertFalse(queue.can_sample_trajectories(1))
+        for buffer in restored(limiter=tfb.RateLimiter(1, 1, tolerance=2, timeout=0)):
+            self.assertEqual(buffer.stats()["samples"], 2)
+            buffer.sample_trajectories(3)  # 1 was owed.
+            self.assertTrue(buffer.can_sample_trajectories(1))
+            buffer.sample_trajectories(1)
+            self.assertFalse(buffer.can_sample_trajectories(1))
 
     def test_portions_wait_and_close_drops_open_episodes(self):
         limiter = tfb.RateLimiter(timeout=_PATIENCE)

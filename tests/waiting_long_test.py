@@ -1,5 +1,6 @@
 """Many actors and learners at once, and whole programs that wait."""
 
+import itertools
 import textwrap
 import time
 
@@ -82,8 +83,39 @@ class CrowdTest(modes.TestCase):
             self.assertAllEqual(np.sort(np.concatenate(own)), np.arange(total))
         self.assertEqual(queue.stats()["samples"], 10**6)
 
-    @parameterized.named_parameters(("slow_actors", 251, 1500), ("slow_learners", 1999, 211))
-    def test_a_ratio_stays_within_its_bounds(self, length, batch_size):
+    def test_a_save_among_running_calls_holds_just_what_was_unread(self):
+        def make():
+            limiter = tfb.RateLimiter(timeout=_PATIENCE)
+            return tfb.ReplayBuffer(_SCALAR, 101, sampler=tfb.QueueSampler(), limiter=limiter)
+
+        queue, copy, paths = make(), make(), [f"{self.get_temp_dir()}/{n}" for n in range(20)]
+        numbers = itertools.count(0, 13)
+
+        def act():
+            with self.assertInvalid("is closed"):
+                for first in numbers:
+                    queue.extend(np.arange(first, first + 13))
+
+        def save():
+            for path in paths:
+                seen = int(queue.stats()["samples"])
+                while queue.stats()["samples"] == seen:
+                    time.sleep(0.001)
+                queue.save(path)
+            queue.close()
+
+        run_together(act, lambda: list(queue.as_dataset(17)), save, timeout=_PATIENCE)
+        rest = copy.as_dataset(17)
+        for path in paths:
+            copy.restore(path)
+            unread = list(range(copy.stats()["samples"], copy.num_adds()))
+            copy.close()
+            self.assertEqual([x for data, info in rest for x in data.numpy()[info.mask]], unread)
+
+    @parameterized.named_parameters(
+        ("slow_actors", 251, 1500, 0.002, 0), ("slow_learners", 1999, 211, 0, 0.005)
+    )
+    def test_a_ratio_stays_within_its_bounds(self, length, batch_size, actor_pause, learner_pause):
         ratio, tolerance = 0.25, 300
         limiter = tfb.RateLimiter(1, ratio, tolerance, _PATIENCE)
         buffer = tfb.ReplayBuffer(_SCALAR, 10_007, num_envs=4, limiter=limiter)
@@ -101,6 +133,7 @@ class CrowdTest(modes.TestCase):
             add = waiters.in_graph(add) if env % 2 else add
             for _ in range(-(-250_000 // length)):
                 add()
+                time.sleep(actor_pause)
 
         def actors():
             run_together(*(lambda env=env: act(env) for env in range(4)), timeout=_PATIENCE)
@@ -108,6 +141,7 @@ class CrowdTest(modes.TestCase):
 
         def learn():
             for _ in buffer.as_dataset(batch_size):
+                time.sleep(learner_pause)
                 note()
 
         run_together(actors, learn, learn, timeout=_PATIENCE)
@@ -115,6 +149,8 @@ class CrowdTest(modes.TestCase):
         self.assertGreaterEqual(buffer.num_adds(), 10**6)
         self.assertAllInRange(owed, -tolerance - batch_size, tolerance + ratio * length)
         self.assertLess(owed[-1], -tolerance)
+        # The faster side has run into its bound along the way.
+        self.assertGreater(max(owed) if learner_pause else -min(owed[:50]), tolerance)
 
 
 class ReadersTest(modes.TestCase):
