@@ -9,6 +9,7 @@ from benchmarks import workload as w
 
 CAPACITY = 2**14
 RATIO, TOLERANCE = 4, 2**13
+STEPS = 2**11  # Of each env, in one run: twice what a queue holds.
 
 
 def case(
@@ -17,17 +18,16 @@ def case(
     inputs: list[Any],
     batches: Iterator[Any],
     ratio: int,
-    count: int,
 ) -> w.Case:
-    """Returns the case that adds `count` steps of every env, while `ratio` times as many are drawn.
+    """Returns the case that adds `STEPS` steps of every env, while `ratio` times as many are drawn.
 
     An operation is one item drawn.
     """
-    steps, items = itertools.cycle(inputs), count * w.ENVS * ratio
+    steps, items = itertools.cycle(inputs), STEPS * w.ENVS * ratio
     add(next(steps))  # From here on, each step completes a window.
 
     def act() -> None:
-        for step in itertools.islice(steps, count):
+        for step in itertools.islice(steps, STEPS):
             add(step)
         flush()
 

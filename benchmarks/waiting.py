@@ -6,6 +6,7 @@ python -m benchmarks.waiting [--only throughput|waiters|overhead]
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import os
 import pathlib
 import sys
@@ -86,34 +87,49 @@ def waiters() -> str:
 
 def overhead() -> str:
     """Returns what a limiter adds to calls that need not wait."""
-    nstep = {"reader": tfb.NStepReader(w.N_STEP, w.GAMMA)}
+    nstep = functools.partial(ours_waiting.buffer, reader=tfb.NStepReader(w.N_STEP, w.GAMMA))
+    trajectories = functools.partial(
+        tfb.TrajectoryReplayBuffer,
+        tf_loops.SPEC,
+        exchange.CAPACITY,
+        max_length=w.EPISODE,
+        num_envs=w.ENVS,
+    )
     rows = [
-        *_overheads("Windows"),
-        *_overheads("3-step", **nstep),
-        *_overheads("3-step, prioritized", **nstep, sampler=tfb.PrioritizedSampler()),
+        *_overheads("Windows", ours_waiting.buffer),
+        *_overheads("3-step", nstep),
         *_overheads(
-            "3-step, filling up to `min_size`", w.CAPACITY // 2, capacity=w.CAPACITY, **nstep
+            "3-step, prioritized", functools.partial(nstep, sampler=tfb.PrioritizedSampler())
         ),
+        *_overheads(
+            "3-step, filling up to `min_size`",
+            functools.partial(nstep, w.CAPACITY),
+            w.CAPACITY // 2,
+        ),
+        *_overheads("Trajectories", trajectories, draw=lambda b: b.sample_trajectories(8)),
     ]
     header = ["Buffer", "Call", "No limiter, µs", "With `min_size`", "With a ratio"]
     return report._table(header, rows)
 
 
-def _overheads(kind: str, min_size: int = 1, **parts: Any) -> Iterator[list[str]]:
+def _overheads(
+    kind: str,
+    make: Callable[..., Any],
+    min_size: int = 1,
+    draw: Callable[[Any], tfb.Sample] = lambda buffer: buffer.sample(w.BATCH),
+) -> Iterator[list[str]]:
     limiters = [None, tfb.RateLimiter(min_size), tfb.RateLimiter(min_size, 1, tolerance=1e15)]
-    buffers = [ours_waiting.buffer(limiter=limiter, **parts) for limiter in limiters]
+    buffers = [make(limiter=limiter) for limiter in limiters]
     for buffer in buffers:
-        buffer.extend(w.steps(exchange.CAPACITY // w.ENVS))
-    cases: dict[str, Callable[[tfb.ReplayBuffer], w.Case]] = {
+        w.adds(buffer.add, 11 * w.EPISODE)[0]()
+    cases: dict[str, Callable[[Any], w.Case]] = {
         "`add` from Python": lambda b: w.adds(b.add, 8),
-        "`sample` from Python": lambda b: w.calls(lambda: b.sample(w.BATCH), 8),
-        "`add` in a graph": lambda b: tf_loops.adding(b.add, 50, False),
-        "`sample` in a graph": lambda b: tf_loops.summing(
-            lambda _: b.sample(w.BATCH).data, 50, False
-        ),
+        "`sample` from Python": lambda b: w.calls(lambda: draw(b), 8),
+        "`add` in a graph": lambda b: tf_loops.adding(b.add, w.EPISODE, False),
+        "`sample` in a graph": lambda b: tf_loops.summing(lambda _: draw(b).data, 50, False),
     }
     for name, case in cases.items():
-        if "sample" in name and not buffers[1].can_sample():
+        if "sample" in name and min_size > 1:
             continue
         each = list(map(case, buffers))
         for run, _ in each * 10:  # Sizes that keep coming get a trace of their own.

@@ -15,8 +15,8 @@ def buffer(capacity: int = exchange.CAPACITY, **parts: object) -> tfb.ReplayBuff
 
 def _case(table: tfb.ReplayBuffer, ratio: int, staged: bool) -> w.Case:
     observer, batches = tfb.StagedObserver(table), iter(table.as_dataset(w.BATCH))
-    add, count = (observer, 2048) if staged else (table.add, 512)
-    return exchange.case(add, observer.flush, w.unstack(w.pool()), batches, ratio, count)
+    add = observer if staged else table.add
+    return exchange.case(add, observer.flush, w.unstack(w.pool()), batches, ratio)
 
 
 def queue(staged: bool) -> w.Case:

@@ -33,7 +33,7 @@ def _case(table: reverb.Table, ratio: int) -> w.Case:
         for writer in writers:
             writer.flush()
 
-    return exchange.case(add, flush, inputs, iter(dataset.batch(w.BATCH)), ratio, 128)
+    return exchange.case(add, flush, inputs, iter(dataset.batch(w.BATCH)), ratio)
 
 
 def queue() -> w.Case:
