@@ -118,6 +118,22 @@ class RulesTest(modes.TestCase):
             with self.subTest(name), self.assertInvalid("A draw timed out"):
                 buffer.sample(2)
 
+    def test_a_checkpoint_obeys_the_min_size_of_the_buffer_that_reads_it(self):
+        def moved(old_size, new_size):
+            old, new = (_limited(size, 1, timeout=0) for size in (old_size, new_size))
+            old.extend(range(10))
+            old.can_add()
+            path = tf.train.Checkpoint(buffer=old).write(f"{self.get_temp_dir()}/{old_size}")
+            tf.train.Checkpoint(buffer=new).read(path)
+            return new
+
+        with self.assertInvalid("A draw timed out"):
+            moved(1, 20).sample(1)
+        lowered = moved(20, 1)
+        lowered.add(0)
+        with self.assertInvalid("An add timed out"):
+            lowered.add(0)
+
     def test_a_ratio_that_floats_cannot_hold_does_not_drift(self):
         buffer = _limited(samples_per_insert=0.1, timeout=0)
         buffer.extend([0])

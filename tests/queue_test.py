@@ -83,6 +83,18 @@ class QueueTest(modes.TestCase):
         with self.assertInvalid("is closed"):
             queue.sample(1)
 
+    def test_other_adds_do_not_hide_that_one_waits(self):
+        queue = _queue(16, num_envs=2, limiter=_LIMITER)
+        queue.extend(range(8), env=0)
+        held_up = waiters.waiting(waiters.in_graph(lambda: queue.add(8, env=0)))
+        while not queue.can_sample(12):
+            waiters.assert_waiting(held_up, seconds=0.01)
+        for value in range(3):
+            queue.add(value, env=1)
+            self.assertTrue(queue.can_sample(12))
+        self.assertLen(_items(queue.sample(12)), 11)
+        held_up.result(_PATIENCE)
+
     def test_an_add_that_timed_out_changes_nothing(self):
         queue = _queue(4, limiter=tfb.RateLimiter(timeout=0.02))
         queue.extend([1, 2, 3])

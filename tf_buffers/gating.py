@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_buffers.ops import checks, masks
-from tf_buffers.pacing import CLOSED_TO_ADDS, AddFacts, Drift, Pacing
+from tf_buffers.pacing import CLOSED_TO_ADDS, AddFacts, Pacing
 from tf_buffers.runtime.atomic import Runner, atomic, traced
 from tf_buffers.samplers.base import SamplerState
 from tf_buffers.samplers.queue import Queue
@@ -26,7 +26,6 @@ class Gating(abc.ABC):
         sampler: chooses among the items.
         pacing: None unless calls can wait.
         most_items: how many can be drawable at once, at most.
-        drift: how far adds can move their count. With None, a gate counts them at every call.
         needs: says, for an error, what a draw needs.
     """
 
@@ -36,7 +35,6 @@ class Gating(abc.ABC):
     sampler: SamplerState
     pacing: Pacing | None
     most_items: int
-    drift: Drift | None = None
     needs: str
 
     @atomic
@@ -67,11 +65,11 @@ class Gating(abc.ABC):
             return self.runner.locked(body)
 
         def judge() -> tuple[tf.Tensor, tf.Tensor]:
-            count = self._count()[0] if self.drift else self.sampler.drawable().count
+            count = self._recount()[0] if pacing.drift else self.sampler.drawable().count
             return count, self._has_enough(count, batch_size)
 
         gate = pacing.draw_gate(judge, label, self.needs, ends_quietly)
-        if self.drift and self.sampler.fewest(batch_size) is None:
+        if pacing.drift:
             gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_draw()))
         return self.runner.locked(body, gate)
 
@@ -91,24 +89,24 @@ class Gating(abc.ABC):
             others: the drawable items of other shards.
         """
         pacing = self.pacing
-        counts = bool(pacing and pacing.limiter.samples_per_insert and is_paced)
+        has_ratio = bool(pacing and pacing.limiter.samples_per_insert and is_paced)
 
         def add() -> tf.Tensor:
             checked = self.steps.table.check_writable()
             if not (pacing or checks.in_xla()):
                 checked += checks.require(self.is_open.value(), CLOSED_TO_ADDS)
-            if counts and checks.in_xla():  # No gate has counted.
-                self._count(others)
+            if has_ratio and checks.in_xla():  # No gate has counted.
+                self._recount(others)
             with tf.control_dependencies(checked):
                 ids, count = body()
             if pacing:
-                pacing.note_add(count, counts, self.drift)
+                pacing.note_add(count, is_paced)
             return ids
 
         if not pacing:
             return self.runner.locked(add)
         gate = pacing.add_gate(lambda: self._add_facts(room, others), is_paced)
-        if counts and self.drift and others is None:
+        if has_ratio and pacing.drift and others is None:
             gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_add()))
         return self.runner.locked(add, gate)
 
@@ -119,16 +117,18 @@ class Gating(abc.ABC):
     def _add_facts(
         self, room: Callable[[], tuple[tf.Tensor, tf.Tensor]], others: tf.Tensor | None
     ) -> AddFacts:
-        return AddFacts(*self._count(others), *(room() if isinstance(self.sampler, Queue) else ()))
+        return AddFacts(
+            *self._recount(others), *(room() if isinstance(self.sampler, Queue) else ())
+        )
 
-    def _count(self, others: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
+    def _recount(self, others: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns, and has `pacing` note, the items of all shards and whether draws can begin."""
         assert self.pacing is not None
         count = self.sampler.drawable().count
         total = count if others is None else count + others
         is_warm = self.pacing.is_warm(total)
         is_warm = self._with_mass(is_warm) if others is None else is_warm & (self.mass(count) > 0)
-        self.pacing.note_count(total, is_warm, self.drift)
+        self.pacing.note_count(total, is_warm)
         return total, is_warm
 
     def _with_mass(self, condition: tf.Tensor) -> tf.Tensor:

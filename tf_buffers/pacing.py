@@ -1,6 +1,7 @@
 """When a buffer's adds and draws may go ahead: rate limits, a queue's room, and closing."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -113,7 +114,11 @@ class Pacing:
 
     Attributes:
         limiter: the buffer's; with none, one that never waits.
+        drift: if set, a call may rely on an earlier count of the items, since counting can take as
+            many ops as the call itself. Only for a sampler to which one item is enough.
     """
+
+    drift: Drift | None = None
 
     def __init__(
         self,
@@ -130,20 +135,21 @@ class Pacing:
         self._is_open = is_open
         self._owed = variables.create("pacing.owed", [], tf.float64, saved_as="owed")
         self._samples = variables.create("pacing.samples", [], tf.int64, saved_as="counter/samples")
+        passing = functools.partial(variables.create, shape=[], lasts=False)
         # Every change moves this on, and an add by at least as much as it can move the count.
-        self._changes = variables.create("pacing.changes", [], tf.int64)
-        # Counting the items can take as many ops as a call. So the last count says if they were
-        # enough to draw from, as 1 or 0, and until what `changes` each side can rely on that.
-        self._warmth = variables.create("pacing.warmth", [], tf.float64)
-        self._adds_sure_until = variables.create("pacing.adds_sure_until", [], tf.int64)
-        self._draws_sure_until = variables.create("pacing.draws_sure_until", [], tf.int64)
-        # An add that lacks room in a queue, or a draw that lacks items under a ratio, says so, and
-        # the other side then makes allowance. That holds until the next change.
-        self._stuck_at = variables.create("pacing.stuck_at", [], tf.int64, -1, lasts=False)
+        self._changes = passing("pacing.changes", dtype=tf.int64)
+        # From the last count: 1 if the items were enough to draw from, else 0, and up to what
+        # `changes` each side can rely on that. Those are 0 for a side that must not go ahead.
+        self._warmth = passing("pacing.warmth", dtype=tf.float64)
+        self._adds_sure_until = passing("pacing.adds_sure_until", dtype=tf.int64)
+        self._draws_sure_until = passing("pacing.draws_sure_until", dtype=tf.int64)
+        # An add that lacks room in a queue, or a draw that lacks items under a ratio, says so. The
+        # other side then makes allowance, once.
+        self._is_stuck = passing("pacing.stuck", dtype=tf.bool, fill=False)
 
     def takes_short_batches(self) -> tf.Tensor:
         """Returns whether a queue should give what it has, though that is less than a batch."""
-        return self._is_stuck() | ~self._is_open.value()
+        return self._is_stuck.value() | ~self._is_open.value()
 
     def is_warm(self, drawable: tf.Tensor) -> tf.Tensor:
         """Returns whether this many items are enough to draw from."""
@@ -157,7 +163,8 @@ class Pacing:
         """Returns whether an add may go ahead. Unless `is_paced`, the ratio does not count."""
         allows = masks.both(self._is_open.value(), facts.has_room)
         if is_paced and self.limiter.samples_per_insert:
-            allows &= self._is_paid() | ~facts.is_warm | self._is_stuck()
+            may_go = self._is_paid() | ~facts.is_warm
+            allows &= may_go | self._is_stuck.value() if self._draws_can_stick else may_go
         return allows
 
     def surely_allows_draw(self) -> tf.Tensor:
@@ -181,7 +188,7 @@ class Pacing:
             drawable, has_enough = judge()
 
             def refusal() -> tf.Tensor:
-                if self.limiter.samples_per_insert and self.limiter.timeout != 0:
+                if self._draws_can_stick and self.limiter.timeout != 0:
                     self._say_stuck(~has_enough & self.is_warm(drawable))
                 return self._status(WAIT, drawable)
 
@@ -223,34 +230,40 @@ class Pacing:
             return gate._replace(is_open=self._is_open)
         return gate if may_wait else gate._replace(timeout=0)
 
-    def note_count(self, drawable: tf.Tensor, is_warm: tf.Tensor, drift: Drift | None) -> None:
+    def note_count(self, drawable: tf.Tensor, is_warm: tf.Tensor) -> None:
         """Notes how many items are drawable, and whether they are enough to draw from."""
-        if not self._is_queue:
+        if self.limiter.samples_per_insert:
             access.assign(self._warmth, tf.cast(is_warm, tf.float64))
-        if drift:
+        if self.drift:
+            # The fewest items that must go, or new ones that must come, to cross `min_size`.
             surplus = drawable - self.limiter.min_size
-            until = self._changes + tf.where(is_warm, surplus + 1, -surplus - drift.pending)
+            until = self._changes + tf.where(is_warm, surplus + 1, -surplus - self.drift.pending)
             access.assign(self._adds_sure_until, masks.select(self._is_open.value(), until, 0))
             access.assign(self._draws_sure_until, masks.select(is_warm, until, 0))
 
-    def note_add(self, count: tf.Tensor, counts: bool, drift: Drift | None) -> None:
-        """Notes an add of `count` items, and whether it `counts` towards the ratio once warm."""
-        if counts:
+    def note_add(self, count: tf.Tensor, is_paced: bool) -> None:
+        """Notes an add of `count` items. Under a ratio, the last `note_count` must still hold."""
+        if is_paced and self.limiter.samples_per_insert:
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
             access.increase(self._owed, gain * self._warmth)
-        access.increase(self._changes, count * drift.per_step if drift else 1)
+        if self._draws_can_stick:
+            access.assign(self._is_stuck, False)
+        access.increase(self._changes, count * self.drift.per_step if self.drift else 1)
 
     def note_draw(self, count: tf.Tensor) -> None:
         """Counts `count` items drawn."""
         if self.limiter.samples_per_insert:
             access.increase(self._owed, -tf.cast(count, tf.float64))
         access.increase(self._samples, count)
+        if self._is_queue:
+            access.assign(self._is_stuck, False)
         if self._is_queue or self.limiter.samples_per_insert:  # Else nothing waits for a draw.
             access.increase(self._changes, 1)
 
     def note_change(self) -> None:
-        """Has waiting calls look again, and the next call count the items."""
+        """Has the next call count the items, and any that waits look again."""
         access.increase(self._changes, 1)
+        access.assign(self._is_stuck, False)
         access.assign(self._adds_sure_until, 0)
         access.assign(self._draws_sure_until, 0)
 
@@ -269,7 +282,6 @@ class Pacing:
 
     @atomic
     def _give_up(self) -> tf.Tensor:
-        # Any other call that still waits says so again.
         self.note_change()
         return tf.constant(True)
 
@@ -288,13 +300,14 @@ class Pacing:
     def _is_paid(self) -> tf.Tensor:
         return self._owed <= self.limiter.tolerance + _ROUNDING
 
-    def _is_stuck(self) -> tf.Tensor:
-        return tf.equal(self._stuck_at, self._changes)
+    @property
+    def _draws_can_stick(self) -> bool:
+        return bool(self.limiter.samples_per_insert) and not self.drift
 
     def _say_stuck(self, is_stuck: tf.Tensor) -> None:
-        is_news = is_stuck & ~self._is_stuck()
-        access.increase(self._changes, tf.cast(is_news, tf.int64))
-        access.assign(self._stuck_at, tf.where(is_news, self._changes, self._stuck_at))
+        was_stuck = self._is_stuck.value()
+        access.increase(self._changes, tf.cast(is_stuck & ~was_stuck, tf.int64))
+        access.assign(self._is_stuck, is_stuck | was_stuck)
 
 
 def owes_draws(limiter: RateLimiter, owed: tf.Tensor) -> tf.Tensor:

@@ -74,9 +74,9 @@ class ReplayState(Engine):
             self.needs += ", with a priority above 0"
         if isinstance(self.sampler, Queue):
             self.needs += ", for each item of a full batch that is unread"
-        else:
+        if self.pacing and self.sampler.fewest(1) is None:
             reach = rule.span + self.steps.lookback
-            self.drift = pacing.Drift(1 + self.steps.lookback, reach * self.index.num_envs)
+            self.pacing.drift = pacing.Drift(1 + self.steps.lookback, reach * self.index.num_envs)
         # A plain draw is so few ops that launching XLA costs more. An epoch would sort the whole
         # capacity.
         is_many_ops = is_prioritized or rule.takes_terminal or self.steps.lookback > 0

@@ -98,15 +98,17 @@ class Runner:
         """
         if gate is None or checks.in_xla():
             return self._hold(body)
-        if gate.is_sure is None:
-            return self.gated(gate, lambda: self._hold(lambda: waiting.attempt(gate, body)))
-        body = control.traced_once(body)
-        judged = functools.partial(waiting.attempt, gate, body)
-        if_sure = functools.partial(waiting.attempt_if_sure, gate, body)
-        if tf.executing_eagerly() or self._outside():
-            return self.gated(gate, lambda: self._hold(lambda: if_sure(otherwise=judged)))
-        # Judging goes with the waiting, since a branch pays for each variable that it may use.
-        return waiting.wait_in_graph(gate, lambda: self._hold(judged), first=self._hold(if_sure))
+        attempt = waiting.attempt
+        if gate.is_sure is not None:
+            body = control.traced_once(body)
+            if not (tf.executing_eagerly() or self._outside()):
+                # Judging goes with the waiting, since a branch pays for each variable it may use.
+                first = self._hold(lambda: waiting.run_if_sure(gate, body))
+                return waiting.wait_in_graph(
+                    gate, lambda: self._hold(lambda: attempt(gate, body)), first
+                )
+            attempt = waiting.attempt_unless_sure
+        return self.gated(gate, lambda: self._hold(lambda: attempt(gate, body)))
 
     def gated(self, gate: waiting.Gate, try_once: Callable[[], waiting.Attempt]) -> Any:
         """Returns the result of `try_once` once it has gone ahead."""

@@ -88,21 +88,24 @@ def attempt(gate: Gate, body: Callable[[], Any]) -> Attempt:
     return Attempt(goes, *tf.cond(goes, lambda: (_gone(gate), work()), refused))
 
 
-def attempt_if_sure(
-    gate: Gate, body: Callable[[], Any], otherwise: Callable[[], Attempt] | None = None
-) -> Attempt:
-    """Runs `body` if the gate `is_sure`. With no attempt for `otherwise`, there is no status."""
+def attempt_unless_sure(gate: Gate, body: Callable[[], Any]) -> Attempt:
+    """Is `attempt`, but does not ask the judge if the gate `is_sure`."""
+    assert gate.is_sure is not None
+    judged = _aside(gate, lambda: attempt(gate, body))
+    return tf.cond(gate.is_sure(), lambda: Attempt(tf.constant(True), _gone(gate), body()), judged)
+
+
+def run_if_sure(gate: Gate, body: Callable[[], Any]) -> tuple[tf.Tensor, Any]:
+    """Returns whether the gate `is_sure`, and then `body()` or else zeros."""
     assert gate.is_sure is not None
     is_sure, work = gate.is_sure(), control.trace(body)
-    if otherwise is None:
-        return Attempt(is_sure, None, tf.cond(is_sure, work, lambda: _zeros(gate, work)))
-    return tf.cond(
-        is_sure, lambda: Attempt(tf.constant(True), _gone(gate), work()), _aside(gate, otherwise)
-    )
+    return is_sure, tf.cond(is_sure, work, lambda: _zeros(gate, work))
 
 
-def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt], first: Attempt | None = None) -> Any:
-    """Returns the result of `first` if it went ahead, or else of `try_once` once that has."""
+def wait_in_graph(
+    gate: Gate, try_once: Callable[[], Attempt], first: tuple[tf.Tensor, Any] | None = None
+) -> Any:
+    """Returns the result of `try_once` once it has gone ahead. `first` is from `run_if_sure`."""
     if gate.is_open is not None:
         return try_once().result
     try_once = control.traced_once(try_once)
@@ -130,8 +133,8 @@ def wait_in_graph(gate: Gate, try_once: Callable[[], Attempt], first: Attempt | 
                 checked += checks.require(is_other, gate.messages[verdict], *counts)
         return checks.all_after(checked, outcome)
 
-    first = first or try_once()
-    return tf.cond(first.went, lambda: first.result, _aside(gate, keep_trying))
+    went, *_, result = first or try_once()
+    return tf.cond(went, lambda: result, _aside(gate, keep_trying))
 
 
 def wait_eagerly(gate: Gate, try_once: Callable[[], tuple[tf.Tensor, Any]]) -> Any:
