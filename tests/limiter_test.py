@@ -122,7 +122,7 @@ class RulesTest(modes.TestCase):
         def moved(old_size, new_size):
             old, new = (_limited(size, 1, timeout=0) for size in (old_size, new_size))
             old.extend(range(10))
-            old.can_add()
+            old.add(0), old.can_sample() and old.sample(1)
             path = tf.train.Checkpoint(buffer=old).write(f"{self.get_temp_dir()}/{old_size}")
             tf.train.Checkpoint(buffer=new).read(path)
             return new

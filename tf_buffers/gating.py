@@ -65,7 +65,7 @@ class Gating(abc.ABC):
             return self.runner.locked(body)
 
         def judge() -> tuple[tf.Tensor, tf.Tensor]:
-            count = self._recount()[0] if pacing.drift else self.sampler.drawable().count
+            count = self.sampler.drawable().count
             return count, self._has_enough(count, batch_size)
 
         gate = pacing.draw_gate(judge, label, self.needs, ends_quietly)
@@ -88,26 +88,25 @@ class Gating(abc.ABC):
             is_paced: False for a loader, which neither waits nor counts.
             others: the drawable items of other shards.
         """
-        pacing = self.pacing
+        pacing, gate = self.pacing, None
         has_ratio = bool(pacing and pacing.limiter.samples_per_insert and is_paced)
+        if pacing:
+            gate = pacing.add_gate(lambda: self._add_facts(room, others), is_paced)
+            if has_ratio and pacing.drift and others is None:
+                gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_add()))
 
         def add() -> tf.Tensor:
             checked = self.steps.table.check_writable()
             if not (pacing or checks.in_xla()):
                 checked += checks.require(self.is_open.value(), CLOSED_TO_ADDS)
-            if has_ratio and checks.in_xla():  # No gate has counted.
-                self._recount(others)
+            if gate and has_ratio and checks.in_xla():
+                gate.judge()  # XLA ignores the verdict, but the ratio needs the count.
             with tf.control_dependencies(checked):
                 ids, count = body()
             if pacing:
                 pacing.note_add(count, is_paced)
             return ids
 
-        if not pacing:
-            return self.runner.locked(add)
-        gate = pacing.add_gate(lambda: self._add_facts(room, others), is_paced)
-        if has_ratio and pacing.drift and others is None:
-            gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_add()))
         return self.runner.locked(add, gate)
 
     def mass(self, count: tf.Tensor) -> tf.Tensor:
@@ -117,19 +116,12 @@ class Gating(abc.ABC):
     def _add_facts(
         self, room: Callable[[], tuple[tf.Tensor, tf.Tensor]], others: tf.Tensor | None
     ) -> AddFacts:
-        return AddFacts(
-            *self._recount(others), *(room() if isinstance(self.sampler, Queue) else ())
-        )
-
-    def _recount(self, others: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns, and has `pacing` note, the items of all shards and whether draws can begin."""
         assert self.pacing is not None
         count = self.sampler.drawable().count
         total = count if others is None else count + others
         is_warm = self.pacing.is_warm(total)
         is_warm = self._with_mass(is_warm) if others is None else is_warm & (self.mass(count) > 0)
-        self.pacing.note_count(total, is_warm)
-        return total, is_warm
+        return AddFacts(total, is_warm, *(room() if isinstance(self.sampler, Queue) else ()))
 
     def _with_mass(self, condition: tf.Tensor) -> tf.Tensor:
         """Returns `condition`, unless the sampler gives no item a share."""

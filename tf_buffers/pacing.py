@@ -138,9 +138,9 @@ class Pacing:
         passing = functools.partial(variables.create, shape=[], lasts=False)
         # Every change moves this on, and an add by at least as much as it can move the count.
         self._changes = passing("pacing.changes", dtype=tf.int64)
-        # From the last count: 1 if the items were enough to draw from, else 0, and up to what
-        # `changes` each side can rely on that. Those are 0 for a side that must not go ahead.
+        # From an add's last count: 1 if the items were enough to draw from, else 0.
         self._warmth = passing("pacing.warmth", dtype=tf.float64)
+        # Up to what `changes` each side can rely on its last count; 0 if it must not go ahead.
         self._adds_sure_until = passing("pacing.adds_sure_until", dtype=tf.int64)
         self._draws_sure_until = passing("pacing.draws_sure_until", dtype=tf.int64)
         # An add that lacks room in a queue, or a draw that lacks items under a ratio, says so. The
@@ -186,6 +186,10 @@ class Pacing:
 
         def judgement() -> Judgement:
             drawable, has_enough = judge()
+            if self.drift:
+                is_warm = has_enough & self.is_warm(drawable)
+                until = masks.select(is_warm, self._sure_until(drawable, is_warm), 0)
+                access.assign(self._draws_sure_until, until)
 
             def refusal() -> tf.Tensor:
                 if self._draws_can_stick and self.limiter.timeout != 0:
@@ -203,6 +207,8 @@ class Pacing:
 
         def judgement() -> Judgement:
             facts = judge()
+            if is_paced and self.limiter.samples_per_insert:
+                self._remember(facts)
 
             def refusal() -> tf.Tensor:
                 if facts.has_room is None:
@@ -230,19 +236,8 @@ class Pacing:
             return gate._replace(is_open=self._is_open)
         return gate if may_wait else gate._replace(timeout=0)
 
-    def note_count(self, drawable: tf.Tensor, is_warm: tf.Tensor) -> None:
-        """Notes how many items are drawable, and whether they are enough to draw from."""
-        if self.limiter.samples_per_insert:
-            access.assign(self._warmth, tf.cast(is_warm, tf.float64))
-        if self.drift:
-            # The fewest items that must go, or new ones that must come, to cross `min_size`.
-            surplus = drawable - self.limiter.min_size
-            until = self._changes + tf.where(is_warm, surplus + 1, -surplus - self.drift.pending)
-            access.assign(self._adds_sure_until, masks.select(self._is_open.value(), until, 0))
-            access.assign(self._draws_sure_until, masks.select(is_warm, until, 0))
-
     def note_add(self, count: tf.Tensor, is_paced: bool) -> None:
-        """Notes an add of `count` items. Under a ratio, the last `note_count` must still hold."""
+        """Notes an add of `count` items. Under a ratio, its gate must have been asked."""
         if is_paced and self.limiter.samples_per_insert:
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
             access.increase(self._owed, gain * self._warmth)
@@ -262,8 +257,7 @@ class Pacing:
 
     def note_change(self) -> None:
         """Has the next call count the items, and any that waits look again."""
-        access.increase(self._changes, 1)
-        access.assign(self._is_stuck, False)
+        self._wake()
         access.assign(self._adds_sure_until, 0)
         access.assign(self._draws_sure_until, 0)
 
@@ -282,8 +276,26 @@ class Pacing:
 
     @atomic
     def _give_up(self) -> tf.Tensor:
-        self.note_change()
+        self._wake()
         return tf.constant(True)
+
+    def _wake(self) -> None:
+        """Has waiting calls look again, and any that is stuck say so anew."""
+        access.increase(self._changes, 1)
+        if self._is_queue or self._draws_can_stick:
+            access.assign(self._is_stuck, False)
+
+    def _remember(self, facts: AddFacts) -> None:
+        access.assign(self._warmth, tf.cast(facts.is_warm, tf.float64))
+        if self.drift:
+            until = self._sure_until(facts.drawable, facts.is_warm)
+            access.assign(self._adds_sure_until, masks.select(self._is_open.value(), until, 0))
+
+    def _sure_until(self, drawable: tf.Tensor, is_warm: tf.Tensor) -> tf.Tensor:
+        """Returns the first value of `changes` at which the count may have crossed `min_size`."""
+        assert self.drift is not None
+        surplus = drawable - self.limiter.min_size
+        return self._changes + tf.where(is_warm, surplus + 1, -surplus - self.drift.pending)
 
     def _gate(self, judge: Callable[[], Judgement], messages: dict[int, str]) -> Gate:
         timeout, bell = self.limiter.timeout, self.runner.bell
