@@ -169,11 +169,11 @@ class Pacing:
 
     def surely_allows_draw(self) -> tf.Tensor:
         """Is `allows_draw` by the last count, and false if that may be out of date."""
-        return masks.both(self._changes < self._draws_sure_until, self._is_owed())
+        return masks.both(self._changes < self._draws_sure_until.value(), self._is_owed())
 
     def surely_allows_add(self) -> tf.Tensor:
         """Returns whether the ratio lets an add go ahead, and `note_add` needs no new count."""
-        return (self._changes < self._adds_sure_until) & self._is_paid()
+        return (self._changes < self._adds_sure_until.value()) & self._is_paid()
 
     def draw_gate(
         self,
@@ -240,7 +240,7 @@ class Pacing:
         """Notes an add of `count` items. Under a ratio, its gate must have been asked."""
         if is_paced and self.limiter.samples_per_insert:
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
-            access.increase(self._owed, gain * self._warmth)
+            access.increase(self._owed, gain * self._warmth.value())
         if self._draws_can_stick:
             access.assign(self._is_stuck, False)
         access.increase(self._changes, count * self.drift.per_step if self.drift else 1)
