@@ -15,6 +15,7 @@ import tf_buffers as tfb
 _REAL = tf.TensorSpec([])
 _SPEC = steps.SPEC._replace(observation={"achieved_goal": _REAL, "desired_goal": _REAL})
 _TRUE_GOAL, _STORED_REWARD = -1, -7
+_COMPILES = tfb.PrioritizedSampler()  # A large buffer compiles its draws unasked.
 
 
 def _steps(achieved, step_types, discount=1):
@@ -74,6 +75,23 @@ class HindsightTest(modes.TestCase):
         )
         self.assertEqual(_pairs(buffer.gather(ids[:2]).data), [(1, -1), (2, -1)])
 
+    @parameterized.parameters(0, 1)
+    def test_what_is_not_relabelled_is_a_one_step_transition(self, closes):
+        # Episodes of one step outnumber the rows, and some end with no boundary.
+        step_types = [0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 2, 0, 1, 0, 2, 0, 1]
+        added = _steps(range(17), step_types, np.resize([0, 1, 0, 0.5], 17))
+        plain = tfb.ReplayBuffer(_SPEC, 8, reader=tfb.NStepReader(1, 0.5))
+        buffer = _buffer(probability=0)
+        for time in range(17):
+            for each in (plain, buffer):
+                each.add(tf.nest.map_structure(lambda field, t=time: field[t], added))
+                if closes and time == 16:
+                    each.close()
+            expected = plain.gather(range(-1, 18))
+            tf.nest.map_structure(self.assertAllEqual, buffer.gather(range(-1, 18)), expected)
+        data, info = buffer.sample(50)
+        tf.nest.map_structure(self.assertAllEqual, data, plain.gather(info.ids).data)
+
     @parameterized.parameters(
         tfb.PrioritizedSampler(), tfb.EpochSampler(), tfb.QueueSampler(), tfb.UniformSampler()
     )
@@ -104,14 +122,14 @@ class HindsightTest(modes.TestCase):
             return tf.strings.to_number(tf.strings.as_string(_both(achieved, goal)))
 
         reader = tfb.HindsightReader(reward_fn, 0.5, probability=1)
-        buffer = tfb.ReplayBuffer(_SPEC, 10_000, reader=reader)
+        buffer = tfb.ReplayBuffer(_SPEC, 10_000, reader=reader, sampler=_COMPILES)
         buffer.extend(_steps([1, 2], [0, 2]))
         data = tf.function(lambda: buffer.sample(3).data, autograph=False)()
         self.assertAllEqual(data.reward, [202] * 3)
 
     def test_a_large_buffer_draws_the_same_once_it_compiles(self):
         reader, directory = tfb.HindsightReader(_both, 0.5), self.get_temp_dir()
-        buffer = tfb.ReplayBuffer(_SPEC, 10_000, reader=reader)
+        buffer = tfb.ReplayBuffer(_SPEC, 10_000, reader=reader, sampler=_COMPILES)
         buffer.extend(_steps(range(10), [0, 1, 1, 1, 1, 2, 0, 1, 1, 1]))
         buffer.save(directory)
         expected = buffer.sample(50)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_buffers.elements import NOT_OURS, Nest, Sample
 from tf_buffers.inputs.fields import Fields
-from tf_buffers.ops import checks, masks, shapes
+from tf_buffers.ops import checks, masks
 from tf_buffers.runtime.atomic import Runner, traced
 
 # Far above any member's own ids, so that one of those is not mistaken for the mixture's.
@@ -145,7 +145,7 @@ class Mixing:
             own, owned = ask(member, own_ids), tf.not_equal(own_ids, NOT_OURS)
 
             def choose(new: tf.Tensor, old: tf.Tensor, owned: tf.Tensor = owned) -> tf.Tensor:
-                return masks.choose(shapes.align(owned, new), new, old)
+                return masks.choose(owned, new, old)
 
             answer = own if answer is None else tf.nest.map_structure(choose, own, answer)
         return answer

@@ -23,10 +23,9 @@ def select(mask: Mask, values: tf.Tensor, otherwise: Any) -> tf.Tensor:
 
 
 def choose(mask: tf.Tensor, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
-    """Is `tf.where` for tensors of any rank. Its own broadcasting stops at a few axes."""
-    if first.shape.rank > 4:
-        mask = tf.broadcast_to(mask, tf.shape(first))
-    return tf.where(mask, first, second)
+    """Returns the rows of `first` where the vector `mask` is true, and otherwise of `second`."""
+    # `tf.where` would broadcast, which is slower and stops at a few axes.
+    return tf.raw_ops.Select(condition=mask, x=first, y=second)
 
 
 def dense(mask: Mask, template: tf.Tensor) -> tf.Tensor:

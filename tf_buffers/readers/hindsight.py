@@ -12,13 +12,15 @@ from tf_buffers import validate
 from tf_buffers.elements import Nest, NStepTransition
 from tf_buffers.inputs import conversion, nests
 from tf_buffers.inputs.fields import Field, Fields, as_path
-from tf_buffers.ops import masks, shapes
+from tf_buffers.ops import masks
 from tf_buffers.readers import nstep
 from tf_buffers.readers.base import Reader
 from tf_buffers.runtime.random import Stream
 from tf_buffers.tables.index import Positions
 from tf_buffers.tables.starts import StartRule
 from tf_buffers.tables.step_items import StepItems
+
+_BOUND = 2**62
 
 
 class _Unscored(NamedTuple):
@@ -96,17 +98,23 @@ class HindsightReader(Reader):
     def _read(
         self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
     ) -> tuple[Nest, tf.Tensor]:
-        stored, mask = nstep.transitions(items, at, valid, 1, self.gamma)
+        # With the index of episodes, a transition needs no look at the types of its steps.
+        steps, mask = items.steps, masks.dense(valid, at.step)
+        first, last = items.episode_of(at, needs_first=self.strategy == "episode")
+        later = last - at.step
+        to_next = tf.minimum(later, 1)
+        now, then = steps.read_ends(at, to_next, valid, "observation")
+        stored = nstep.transition(steps.fields, now, then, now, tf.cast(mask, tf.int32))
+        stored = stored._replace(discount=self.gamma * stored.discount)
         if stream is None:
             return stored, mask
-        steps, shape = items.steps, tf.shape(at.step)
-        first, end = items.episode_of(at, needs_first=self.strategy == "episode")
-        relabels = masks.both(valid, at.step + 1 < end)
-        relabels &= stream.fork(1).fractions(shape) < self.probability
-        source = end - 1
+
+        # The high bits say whether to relabel, and the remainder with what.
+        bits = stream.fork(1).integers(tf.shape(at.step), _BOUND)
+        relabels = masks.both(valid, later > 0) & (bits < round(self.probability * _BOUND))
+        source = last
         if self.strategy != "final":
-            choices = tf.maximum(end - (at.step + 1 if first is None else first), 1)
-            source -= stream.fork(2).integers(shape, tf.int64.max) % choices
+            source -= bits % tf.maximum(later if first is None else last + 1 - first, 1)
 
         def achieved_at(step: tf.Tensor) -> Nest:
             found = steps.read(Positions(at.env, step), valid, self.achieved_key)
@@ -116,9 +124,9 @@ class HindsightReader(Reader):
         if self.achieved_key[0] == "observation":
             achieved = functools.reduce(nests.child, self.achieved_key[1:], stored.next_observation)
         else:
-            achieved = achieved_at(tf.minimum(at.step + 1, end - 1))
+            achieved = achieved_at(at.step + to_next)
 
-        choose = functools.partial(_choose, relabels)
+        choose = functools.partial(masks.choose, relabels)
 
         def with_goal(observation: Nest) -> Nest:
             def relabelled(old: Nest) -> Nest:
@@ -136,7 +144,7 @@ class HindsightReader(Reader):
     def _finish(self, data: Nest) -> Nest:
         if not isinstance(data, _Unscored):
             return data
-        stored, choose = data.transition, functools.partial(_choose, data.relabels)
+        stored, choose = data.transition, functools.partial(masks.choose, data.relabels)
         reward, discount = self._outcome(data.achieved, data.goal, stored)
         if discount is not None:
             stored = stored._replace(discount=choose(discount, stored.discount))
@@ -165,10 +173,6 @@ class HindsightReader(Reader):
                 "(reward, discount)."
             )
         return checked("reward", outcome[0]), self.gamma * checked("discount", outcome[1])
-
-
-def _choose(relabels: tf.Tensor, new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
-    return masks.choose(shapes.align(relabels, old), new, old)
 
 
 def _kinds(goal: list[Field], key: tuple[Any, ...]) -> list[Any]:

@@ -46,6 +46,8 @@ class NStepReader(Reader):
     n: int
     gamma: float
 
+    _is_many_ops = True
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "n", validate.whole_number("n", self.n))
         object.__setattr__(self, "gamma", validate.real_number("gamma", self.gamma, 1))
@@ -56,7 +58,7 @@ class NStepReader(Reader):
     def _read(
         self, items: StepItems, at: Positions, valid: masks.Mask, stream: Stream | None
     ) -> tuple[Nest, tf.Tensor]:
-        return transitions(items, at, valid, self.n, self.gamma)
+        return _transitions(items, at, valid, self.n, self.gamma), masks.dense(valid, at.step)
 
 
 def rule(fields: Fields, n: int, reader: str) -> StartRule:
@@ -76,14 +78,14 @@ def rule(fields: Fields, n: int, reader: str) -> StartRule:
     return StartRule(span=n + 1, shortest=2, takes_terminal=True)
 
 
-def transitions(
+def _transitions(
     items: StepItems, at: Positions, valid: masks.Mask, n: int, gamma: float
-) -> tuple[NStepTransition, tf.Tensor]:
-    """Returns the transitions that start `at`, and their mask."""
+) -> NStepTransition:
+    """Returns the transitions that start `at`."""
     steps, fields = items.steps, items.steps.fields
     positions, rows = at.windows(n + 1), None if valid is None else valid[:, None]
-    window = steps.read(positions, rows, "step_type", "reward", "discount")
-    leaves, step_types = fields.flatten(window), child(window, "step_type")
+    leaves = steps.window(positions, rows, "step_type", "reward", "discount")
+    step_types = child(fields.pack(leaves), "step_type")
     in_episode = windows.same_episode(step_types) & items.is_stored(positions)
     # A step counts if the one after it is in the same episode, or if it needs none.
     followed = in_episode[:, 1:]
@@ -100,18 +102,24 @@ def transitions(
         own = factors[_discount_of(fields, index)]
         folded[index] = nstep.discounted_sum(leaves[index][:, :-1], own, counted)
 
-    first, last = steps.pick_ends(window, at, masks.count(followed, 1), valid, "observation")
-    folded = fields.pack(folded)
-    transition = NStepTransition(
+    first, last = steps.read_ends(at, masks.count(followed, 1), valid, "observation", leaves)
+    num_steps = tf.reduce_sum(tf.cast(counted, tf.int32), 1)
+    return transition(fields, first, last, fields.pack(folded), num_steps)
+
+
+def transition(
+    fields: Fields, first: Nest, last: Nest, folded: Nest, num_steps: tf.Tensor
+) -> NStepTransition:
+    """Returns the transition between two steps, with the reward and discount of `folded`."""
+    return NStepTransition(
         observation=child(first, "observation"),
         action=child(first, "action"),
         reward=child(folded, "reward"),
         discount=child(folded, "discount"),
         next_observation=child(last, "observation"),
-        num_steps=tf.reduce_sum(tf.cast(counted, tf.int32), 1),
+        num_steps=num_steps,
         extras={name: child(first, name) for name in fields.names if name not in _FOLDED},
     )
-    return transition, masks.dense(valid, at.step)
 
 
 def _discount_of(fields: Fields, reward_index: int) -> int:

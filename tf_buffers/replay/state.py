@@ -79,7 +79,7 @@ class ReplayState(Engine):
             self.pacing.drift = pacing.Drift(1 + self.steps.lookback, reach * self.index.num_envs)
         # A plain draw is so few ops that launching XLA costs more. An epoch would sort the whole
         # capacity.
-        is_many_ops = is_prioritized or rule.takes_terminal or self.steps.lookback > 0
+        is_many_ops = is_prioritized or config.reader._is_many_ops or self.steps.lookback > 0
         self.compiles_draws = is_many_ops and not isinstance(self.sampler, Epochs | Queue)
 
     @traced

@@ -111,15 +111,14 @@ class EpisodeStarts(NumberedStarts):
         return access.gather(self._step_origins, self._ring.rows(at))
 
     def number(self, at: Positions, end: tf.Tensor) -> tf.Tensor:
-        deciding = at.shifted(self._lag)
-        numbered = access.gather(self._numbered, self._ring.rows(deciding))
-        return tf.where(deciding.step < end, numbered, access.take(self._counts, at.env))
+        return self._number(at, end, access.take(self._counts, at.env))
 
     def number_range(self, oldest: tf.Tensor, end: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        steps = tf.stack([oldest, tf.maximum(self.frontier(end), oldest)])
-        numbers = self.number(Positions(self._ring.envs(), steps), end)
+        origins = self._origins.value()
+        steps = tf.stack([oldest, tf.maximum(tf.maximum(self.frontier(end), origins), oldest)])
+        numbers = self._number(Positions(self._ring.envs(), steps), end, self._counts.value())
         if self._rule.takes_terminal:
-            is_last = tf.minimum(tf.minimum(self._after_terminal, self._origins), steps) >= end
+            is_last = tf.minimum(tf.minimum(self._after_terminal, origins), steps) >= end
             numbers += tf.cast(is_last, tf.int64)
         return tuple(tf.unstack(numbers))
 
@@ -133,14 +132,16 @@ class EpisodeStarts(NumberedStarts):
     def step(self, envs: tf.Tensor, numbers: tf.Tensor) -> tf.Tensor:
         return access.gather(self._queue, self._ring.rows(Positions(envs, numbers)))
 
-    def frontier(self, end: tf.Tensor) -> tf.Tensor:
-        return tf.maximum(super().frontier(end), self._origins)
+    def _number(self, at: Positions, end: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        deciding = at.shifted(self._lag)
+        numbered = access.gather(self._numbered, self._ring.rows(deciding))
+        return tf.where(deciding.step < end, numbered, counts)
 
     def _visit_tails(
         self, envs: tf.Tensor, old_origins: tf.Tensor, new_origins: tf.Tensor, visit: Visit
     ) -> None:
         """Visits the steps that have less than a span after them, in episodes that just ended."""
-        first = tf.maximum(old_origins, super().frontier(self._ring.end(envs)))
+        first = tf.maximum(old_origins, self.frontier(self._ring.end(envs)))
 
         def visit_steps(owners: tf.Tensor, steps: tf.Tensor) -> None:
             visit(self._ring.rows(Positions(tf.gather(envs, owners), steps)))

@@ -77,4 +77,5 @@ class EpisodeEnds:
         """Returns the step after the last that is held of each step's episode."""
         numbers = access.gather(self._numbers, self._ring.rows(at))
         ends = access.gather(self._ends, self._ring.rows(Positions(at.env, numbers)))
-        return tf.where(numbers < access.take(self._open, at.env), ends, self._ring.end(at.env))
+        # An open episode's place still has the end of an earlier one.
+        return tf.where(ends > at.step, ends, self._ring.end(at.env))

@@ -14,7 +14,7 @@ from tf_buffers.ops import checks, control, frames, masks, scans, shapes
 from tf_buffers.runtime.variables import Variables, is_host
 from tf_buffers.tables.columns import Storage
 from tf_buffers.tables.index import Positions, StepIndex
-from tf_buffers.tables.steps import Steps
+from tf_buffers.tables.steps import Leaves, Steps
 
 CHECKED_STEPS = 32
 """How many of each env's first steps must be seen to slide. Checking all would double an add."""
@@ -98,6 +98,7 @@ class StackedSteps(Steps):
             stored[i] = Field(fields[i].name, fields[i].dtype, frame, fields[i].path)
         super().__init__(variables, fields, index.capacity, index.rows, storage, stored)
         self.lookback = stack.depth - 1
+        self.rebuilt = stacked
         self._index = index
         self._stack = stack
         self._is_local = tf.DeviceSpec.from_string(variables.device).job in (None, "localhost")
@@ -176,14 +177,10 @@ class StackedSteps(Steps):
         window = at.windows(self.lookback, 1 - self.lookback)
         return at.step - masks.count(self._before_restart(window, True, end), -1)
 
-    def leaves(
-        self, at: Positions, mask: masks.Mask, only: Collection[int]
-    ) -> list[tf.Tensor | None]:
+    def leaves(self, at: Positions, mask: masks.Mask, only: Collection[int]) -> Leaves:
         plain = [index for index in only if index not in self._stacked]
         stacked = [index for index in only if index in self._stacked]
         leaves = super().leaves(at, mask, plain)
-        # A frame that came along with its column is not yet a stack.
-        leaves = [None if index in self._stacked else leaf for index, leaf in enumerate(leaves)]
         if stacked:
             sources, in_stack = self._sources(at)
             mask = masks.both(None if mask is None else mask[..., None], in_stack)

@@ -1,5 +1,6 @@
 """How fields are packed side by side into a few columns."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -89,17 +90,17 @@ class Packing:
                 views[index] = part.view(field.numpy_dtype).reshape(*outer, *field.shape)
         return columns, [views[index] for index in sorted(views)]
 
-    def unpack(self, columns: Sequence[tf.Tensor | None]) -> list[tf.Tensor | None]:
-        """Undoes `pack`. The fields of a column given as None come back as None."""
+    def unpack(
+        self, columns: Sequence[tf.Tensor | None], only: Collection[int] | None = None
+    ) -> list[tf.Tensor | None]:
+        """Undoes `pack`. Given the indices of `only` some fields, the others come back as None."""
         leaves: list[tf.Tensor | None] = [None] * len(self.fields)
-        for (_, indices, widths), packed in zip(self.groups, columns, strict=True):
+        for group, packed in zip(self.groups, columns, strict=True):
             if packed is None:
                 continue
-            outer_rank = packed.shape.rank - 1
-            parts = [packed] if len(widths) == 1 else tf.split(packed, widths, outer_rank)
-            for index, part in zip(indices, parts, strict=True):
+            for index, part in _parts(group, packed, group.indices if only is None else only):
                 field = self.fields[index]
-                part = shapes.reshape_inner(part, outer_rank, field.shape)
+                part = shapes.reshape_inner(part, packed.shape.rank - 1, field.shape)
                 leaves[index] = _recast(part, field.dtype)
         return leaves
 
@@ -127,12 +128,30 @@ class Packing:
         leaves = self.receive(data, outer, packed)
         return leaves, data if packed else self.pack(leaves, len(outer))
 
+    def beside(self, indices: Collection[int]) -> list[int]:
+        """Returns the indices of all the fields in the columns that have any of these."""
+        groups = itertools.compress(self.groups, self.holding(indices))
+        return [index for group in groups for index in group.indices]
+
     def holding(self, indices: Collection[int] | None) -> list[bool]:
         """Returns, for each column, whether it has any of these fields (None: all)."""
         return [
             indices is None or any(index in indices for index in column.indices)
             for column in self.groups
         ]
+
+
+def _parts(group: Group, packed: tf.Tensor, only: Collection[int]) -> list[tuple[int, tf.Tensor]]:
+    """Returns the index and the `[..., width]` values of those fields that are among `only`."""
+    indices, widths, axis = group.indices, group.widths, packed.shape.rank - 1
+    places = [place for place, index in enumerate(indices) if index in only]
+    if 2 * len(places) > len(indices):  # A split is one op, but copies every field.
+        parts = [packed] if len(indices) == 1 else tf.split(packed, widths, axis)
+        return [(indices[place], parts[place]) for place in places]
+    return [
+        (indices[p], tf.slice(packed, [0] * axis + [sum(widths[:p])], [-1] * axis + [widths[p]]))
+        for p in places
+    ]
 
 
 def _carrier(dtype: tf.DType, word: tf.DType) -> tf.DType:

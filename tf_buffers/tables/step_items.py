@@ -78,13 +78,13 @@ class StepItems:
         return at.step < self._index.end(at.env)
 
     def episode_of(self, at: Positions, needs_first: bool) -> tuple[tf.Tensor | None, tf.Tensor]:
-        """Returns the first step held of each step's episode, and the one after its last."""
+        """Returns the first step held of each step's episode, if needed, and the last."""
         assert isinstance(self.starts, EpisodeStarts)
         first = None
         if needs_first:
             readable = self.steps.first_readable(self._index.bounds()[0])
             first = tf.maximum(self.starts.origins(at), tf.gather(readable, at.env))
-        return first, self.starts.ends.end(at)
+        return first, self.starts.ends.end(at) - 1
 
     def marks(self, leaves: list[tf.Tensor], outer_rank: int) -> tuple[tf.Tensor, masks.Mask]:
         """Returns what `record` must know of steps: their types, and which are terminal."""

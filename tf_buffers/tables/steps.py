@@ -14,6 +14,9 @@ from tf_buffers.tables.index import Positions
 from tf_buffers.tables.packing import Packing
 from tf_buffers.tables.table import Table
 
+Leaves = list[Any]
+"""A tensor for each field that was read, and None for the others."""
+
 
 class Steps:
     """A table that is addressed by position, and gives back the spec's own nest.
@@ -24,9 +27,11 @@ class Steps:
     Attributes:
         fields: what is added and read.
         rows: turns positions into rows of the table.
+        rebuilt: the indices of the fields that are not stored as they are.
     """
 
     lookback = 0
+    rebuilt: Collection[int] = ()
 
     def __init__(
         self,
@@ -76,49 +81,49 @@ class Steps:
     def read(self, at: Positions, mask: masks.Mask, *names: Any) -> Nest:
         """Returns the steps `at`, and padding where `mask` is false.
 
-        If `names` are given, fields under other names may be None.
+        If `names` are given, fields under other names are None.
         """
         return self.fields.pack(self.leaves(at, mask, self._indices(names)))
 
-    def pick(
-        self, window: Nest, at: Positions, offsets: int | tf.Tensor, mask: masks.Mask, *names: Any
-    ) -> Nest:
-        """Is `read` of the steps `offsets` after `at`, whose windows were read already.
+    def window(self, at: Positions, mask: masks.Mask, *names: Any) -> Leaves:
+        """Is `leaves` under `names` for `[batch, time]` steps, and of what shares their columns."""
+        wanted = self._indices(names)
+        beside = set(self.table.packing.beside(wanted)).difference(self.rebuilt)
+        return self.leaves(at, mask, sorted({*wanted, *beside}))
 
-        Fields that came with a window, by sharing a column, are taken from it.
-        """
-        known, wanted = self.fields.flatten(window), self._indices(names)
-        missing = [index for index in wanted if known[index] is None]
-        leaves = self.leaves(at.shifted(offsets), mask, missing)
-        for index in set(wanted) - set(missing):
-            if isinstance(offsets, int):
-                leaves[index] = known[index][:, offsets]
-            else:
-                leaves[index] = tf.gather(known[index], offsets, batch_dims=1)
-        return self.fields.pack(leaves)
-
-    def pick_ends(
-        self, window: Nest, at: Positions, offsets: tf.Tensor, mask: masks.Mask, name: str
+    def read_ends(
+        self,
+        at: Positions,
+        offsets: tf.Tensor,
+        mask: masks.Mask,
+        name: str,
+        window: Leaves | None = None,
     ) -> tuple[Nest, Nest]:
-        """Is `pick` of the steps `at`, and of the fields under `name` at `offsets` after them."""
-        if not self.table.decodes:
-            return self.pick(window, at, 0, mask), self.pick(window, at, offsets, mask, name)
-        # One read for both, since their stacks share frames.
-        wanted, known = self.fields.under(name), self.fields.flatten(window)
-        both = self.leaves(at.shifted(tf.stack([tf.zeros_like(offsets), offsets])), mask, wanted)
-        last = list(known)
-        for index in wanted:
-            first, last[index] = tf.unstack(both[index], 2)
-            known[index] = tf.expand_dims(first, 1)
-        return self.pick(self.fields.pack(known), at, 0, mask), self.fields.pack(last)
+        """Is `read` of the steps `at`, and of the fields under `name` at `offsets` after them.
+
+        Fields that came with a `window` from `at` on are taken from it.
+        """
+        window, wanted = window or [None] * len(self.fields), self.fields.under(name)
+        known = {index: leaf for index, leaf in enumerate(window) if leaf is not None}
+        first = {index: leaf[:, 0] for index, leaf in known.items()}
+        last = {i: tf.gather(known[i], offsets, batch_dims=1) for i in wanted if i in known}
+        if self.table.decodes:  # One read for both, since their stacks share frames.
+            ends = at.shifted(tf.stack([tf.zeros_like(offsets), offsets]))
+            both = self.leaves(ends, mask, missing := [i for i in wanted if i not in known])
+            for index in missing:
+                first[index], last[index] = tf.unstack(both[index], 2)
+
+        def completed(found: dict[int, tf.Tensor], at: Positions, indices: Sequence[int]) -> Nest:
+            leaves = self.leaves(at, mask, [index for index in indices if index not in found])
+            return self.fields.pack([found.get(index, leaf) for index, leaf in enumerate(leaves)])
+
+        return completed(first, at, self._indices(())), completed(last, at.shifted(offsets), wanted)
 
     def _indices(self, names: Sequence[Any]) -> Sequence[int]:
         if not names:
             return range(len(self.fields))
         return [index for name in names for index in self.fields.under(name)]
 
-    def leaves(
-        self, at: Positions, mask: masks.Mask, only: Collection[int]
-    ) -> list[tf.Tensor | None]:
-        """Is `read` as a flat list, in which a field that is not among `only` may be None."""
+    def leaves(self, at: Positions, mask: masks.Mask, only: Collection[int]) -> Leaves:
+        """Is `read` of the fields with the indices `only`, as a flat list."""
         return self.table.read(self.rows(at), mask, only)

@@ -84,8 +84,8 @@ class Table:
     def read(
         self, rows: tf.Tensor, mask: masks.Mask = None, only: Collection[int] | None = None
     ) -> list[tf.Tensor | None]:
-        """Returns each field at `rows`. One that is not among `only` may be None."""
-        return self.packing.unpack(self.gather(rows, mask, only))
+        """Returns each field at `rows`. One that is not among `only` is None."""
+        return self.packing.unpack(self.gather(rows, mask, only), only)
 
 
 def _blank_row(packing: Packing, number: int) -> np.ndarray:
