@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import os
 import pathlib
+import subprocess
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ from benchmarks.reaching_workload import BATCH, IMAGE
 from benchmarks.worker import Worker
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
+SCANS = 5
 
 
 def fastest(rounds: int, *cases: tuple[Worker, str, dict[str, Any]]) -> list[float]:
@@ -43,6 +45,13 @@ def scan_memory() -> tuple[int, int]:
     return buffer.nbytes, memory_use.peak() - before
 
 
+def scan_memory_apart(environment: dict[str, str]) -> list[int]:
+    """Is `scan_memory` in a new process."""
+    program = "from benchmarks import reaching; print(*reaching.scan_memory())"
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment)
+    return [int(number) for number in printed.split()]
+
+
 def main(rounds: int, peers_python: str) -> None:
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     with (
@@ -63,13 +72,17 @@ def main(rounds: int, peers_python: str) -> None:
         ("Stable-Baselines3's `HerReplayBuffer`", theirs, "ours in `tf.function`", short),
         ("Stable-Baselines3's `HerReplayBuffer`", theirs, "ours under XLA", compiled),
     ]
-    nbytes, added = scan_memory()
+    added = [scan_memory_apart(environment)[1] / 1e6 for _ in range(SCANS)]
+    nbytes, in_use = scan_memory_apart({**environment, "MALLOC_MMAP_THRESHOLD_": "1000000"})
     lines = [
         f"| A batch of {BATCH} | µs | Compared with | µs | Ratio |",
         "| --- | --- | --- | --- | --- |",
         *(f"| {a} | {x:.0f} | {b} | {y:.0f} | **{x / y:.2f}** |" for a, x, b, y in rows),
         f"\nA `scan({BATCH})` of {nbytes / 1e9:.1f} GB of images raises the process's peak memory "
-        f"by **{added / 1e6:.0f} MB**.\n",
+        f"by **{min(added):.0f} to {max(added):.0f} MB**, over {SCANS} processes.\nMost of that "
+        "is freed batches, which glibc keeps for each thread. With "
+        f"`MALLOC_MMAP_THRESHOLD_=1000000` it keeps none,\n"
+        f"and the rise is {in_use / 1e6:.0f} MB.\n",
         report.setup(ours.versions | peer.versions),
     ]
     print(*lines, sep="\n")
