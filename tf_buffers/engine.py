@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_buffers.elements import NOT_OURS, Nest, Sample, SampleInfo
 from tf_buffers.gating import Gating
 from tf_buffers.ops import checks, masks
-from tf_buffers.pacing import Pacing
+from tf_buffers.pacing import Drift, Pacing, RateLimiter
 from tf_buffers.reaching import Reaching
 from tf_buffers.runtime import access
 from tf_buffers.runtime.atomic import Runner, atomic, traced
@@ -18,7 +18,7 @@ from tf_buffers.runtime.random import Random, Stream
 from tf_buffers.runtime.variables import Variables
 from tf_buffers.samplers.epoch import Epochs
 from tf_buffers.samplers.prioritized import Priorities, checked_beta
-from tf_buffers.samplers.queue import QueueSampler
+from tf_buffers.samplers.queue import Queue
 from tf_buffers.tables.index import Index, Positions
 from tf_buffers.tables.items import Withheld
 
@@ -41,10 +41,12 @@ class Engine(Gating, Reaching):
         self.counters = Counters(variables)
         self.random = Random(variables, config.seed)
         self.is_open = variables.create("buffer.open", [], tf.bool, True, lasts=False)
+
+    def _pace(self, variables: Variables, limiter: RateLimiter | None, drift: Drift | None) -> None:
+        """Sets `pacing`. A subclass calls it once it has its sampler."""
         self.pacing = None
-        is_queue = isinstance(config.sampler, QueueSampler)
-        if config.limiter is not None or is_queue:
-            self.pacing = Pacing(variables, runner, config.limiter, self.is_open, is_queue)
+        if limiter is not None or isinstance(self.sampler, Queue):
+            self.pacing = Pacing(variables, self.runner, limiter, self.is_open, self.sampler, drift)
 
     def sample(self, batch_size: int | tf.Tensor, beta: Any, **options: Any) -> Any:
         """Draws a batch.

@@ -1,12 +1,13 @@
 """Puts a buffer's adds and draws behind the gates of its `Pacing`."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from tf_buffers.ops import checks, masks
+from tf_buffers.ops import checks
 from tf_buffers.pacing import CLOSED_TO_ADDS, AddFacts, Pacing
 from tf_buffers.runtime.atomic import Runner, atomic, traced
 from tf_buffers.samplers.base import SamplerState
@@ -68,10 +69,7 @@ class Gating(abc.ABC):
             count = self.sampler.drawable().count
             return count, self._has_enough(count, batch_size)
 
-        gate = pacing.draw_gate(judge, label, self.needs, ends_quietly)
-        if pacing.drift:
-            gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_draw()))
-        return self.runner.locked(body, gate)
+        return self.runner.locked(body, pacing.draw_gate(judge, label, self.needs, ends_quietly))
 
     def paced_add(
         self,
@@ -89,17 +87,15 @@ class Gating(abc.ABC):
             others: the drawable items of other shards.
         """
         pacing, gate = self.pacing, None
-        has_ratio = bool(pacing and pacing.limiter.samples_per_insert and is_paced)
         if pacing:
-            gate = pacing.add_gate(lambda: self._add_facts(room, others), is_paced)
-            if has_ratio and pacing.drift and others is None:
-                gate = gate._replace(is_sure=lambda: self._with_mass(pacing.surely_allows_add()))
+            facts = functools.partial(self._add_facts, room, others)
+            gate = pacing.add_gate(facts, is_paced, is_shard=others is not None)
 
         def add() -> tf.Tensor:
             checked = self.steps.table.check_writable()
             if not (pacing or checks.in_xla()):
                 checked += checks.require(self.is_open.value(), CLOSED_TO_ADDS)
-            if gate and has_ratio and checks.in_xla():
+            if pacing and gate and pacing.has_ratio(is_paced) and checks.in_xla():
                 gate.judge()  # XLA ignores the verdict, but the ratio needs the count.
             with tf.control_dependencies(checked):
                 ids, count = body()
@@ -119,13 +115,8 @@ class Gating(abc.ABC):
         assert self.pacing is not None
         count = self.sampler.drawable().count
         total = count if others is None else count + others
-        is_warm = self.pacing.is_warm(total)
-        is_warm = self._with_mass(is_warm) if others is None else is_warm & (self.mass(count) > 0)
+        is_warm = self.pacing.is_warm(total) & (self.mass(count) > 0)
         return AddFacts(total, is_warm, *(room() if isinstance(self.sampler, Queue) else ()))
-
-    def _with_mass(self, condition: tf.Tensor) -> tf.Tensor:
-        """Returns `condition`, unless the sampler gives no item a share."""
-        return masks.both(condition, None if (mass := self.sampler.mass()) is None else mass > 0)
 
     def _check_batch(self, batch_size: int | tf.Tensor) -> None:
         fewest = self.sampler.fewest(batch_size)

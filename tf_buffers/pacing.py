@@ -15,7 +15,8 @@ from tf_buffers.runtime import access
 from tf_buffers.runtime.atomic import Runner, atomic
 from tf_buffers.runtime.variables import Variables
 from tf_buffers.runtime.waiting import CLOSED, NEVER, WAIT, Gate, Judgement
-from tf_buffers.samplers.queue import QueueSampler
+from tf_buffers.samplers.base import SamplerState
+from tf_buffers.samplers.queue import Queue, QueueSampler
 
 CLOSED_TO_ADDS = "This buffer is closed, so it takes no more steps. clear() or restore() opens it."
 
@@ -114,11 +115,7 @@ class Pacing:
 
     Attributes:
         limiter: the buffer's; with none, one that never waits.
-        drift: if set, a call may rely on an earlier count of the items, since counting can take as
-            many ops as the call itself. Only for a sampler to which one item is enough.
     """
-
-    drift: Drift | None = None
 
     def __init__(
         self,
@@ -126,10 +123,14 @@ class Pacing:
         runner: Runner,
         limiter: RateLimiter | None,
         is_open: tf.Variable,
-        is_queue: bool,
+        sampler: SamplerState,
+        drift: Drift | None,
     ):
         self.runner = runner
-        self._is_queue = is_queue
+        self._sampler = sampler
+        self._is_queue = isinstance(sampler, Queue)
+        # A call may then rely on an earlier count, which can take as many ops as the call itself.
+        self._drift = drift if sampler.fewest(1) is None else None
         self.limiter = limiter or RateLimiter(timeout=0)
         self._has_limiter = limiter is not None
         self._is_open = is_open
@@ -147,6 +148,10 @@ class Pacing:
         # other side then makes allowance, once.
         self._is_stuck = passing("pacing.stuck", dtype=tf.bool, fill=False)
 
+    def has_ratio(self, is_paced: bool) -> bool:
+        """Returns whether an add falls under a ratio. A loader's, which is not paced, does not."""
+        return is_paced and bool(self.limiter.samples_per_insert)
+
     def takes_short_batches(self) -> tf.Tensor:
         """Returns whether a queue should give what it has, though that is less than a batch."""
         return self._is_stuck.value() | ~self._is_open.value()
@@ -162,18 +167,10 @@ class Pacing:
     def allows_add(self, facts: AddFacts, is_paced: bool) -> tf.Tensor:
         """Returns whether an add may go ahead. Unless `is_paced`, the ratio does not count."""
         allows = masks.both(self._is_open.value(), facts.has_room)
-        if is_paced and self.limiter.samples_per_insert:
+        if self.has_ratio(is_paced):
             may_go = self._is_paid() | ~facts.is_warm
             allows &= may_go | self._is_stuck.value() if self._draws_can_stick else may_go
         return allows
-
-    def surely_allows_draw(self) -> tf.Tensor:
-        """Is `allows_draw` by the last count, and false if that may be out of date."""
-        return masks.both(self._changes < self._draws_sure_until.value(), self._is_owed())
-
-    def surely_allows_add(self) -> tf.Tensor:
-        """Returns whether the ratio lets an add go ahead, and `note_add` needs no new count."""
-        return (self._changes < self._adds_sure_until.value()) & self._is_paid()
 
     def draw_gate(
         self,
@@ -186,7 +183,7 @@ class Pacing:
 
         def judgement() -> Judgement:
             drawable, has_enough = judge()
-            if self.drift:
+            if self._drift:
                 is_warm = has_enough & self.is_warm(drawable)
                 until = masks.select(is_warm, self._sure_until(drawable, is_warm), 0)
                 access.assign(self._draws_sure_until, until)
@@ -199,15 +196,19 @@ class Pacing:
             return Judgement(has_enough & self.allows_draw(drawable), refusal)
 
         messages = draw_messages(self.limiter if self._has_limiter else None, label, needs)
-        return self._gate(judgement, messages)._replace(ends_quietly=ends_quietly)
+        is_sure = self._surely_allows_draw if self._drift else None
+        return self._gate(judgement, messages, ends_quietly=ends_quietly, is_sure=is_sure)
 
-    def add_gate(self, judge: Callable[[], AddFacts], is_paced: bool) -> Gate:
-        """Returns the gate of an add. Unless `is_paced` it raises where it would wait."""
+    def add_gate(self, judge: Callable[[], AddFacts], is_paced: bool, is_shard: bool) -> Gate:
+        """Returns the gate of an add. Unless `is_paced` it raises where it would wait.
+
+        A shard's count includes the other shards, so it cannot rely on an earlier one.
+        """
         may_wait = is_paced and self._has_limiter
 
         def judgement() -> Judgement:
             facts = judge()
-            if is_paced and self.limiter.samples_per_insert:
+            if self.has_ratio(is_paced):
                 self._remember(facts)
 
             def refusal() -> tf.Tensor:
@@ -231,19 +232,20 @@ class Pacing:
             "These steps could never fit: even with every item read, they would overwrite "
             "steps that the queue's next items need. Add fewer at once, or raise capacity."
         )
-        gate = self._gate(judgement, {WAIT: timeout, CLOSED: CLOSED_TO_ADDS, NEVER: never})
-        if not (self._is_queue or (is_paced and self.limiter.samples_per_insert)):
-            return gate._replace(is_open=self._is_open)
-        return gate if may_wait else gate._replace(timeout=0)
+        messages = {WAIT: timeout, CLOSED: CLOSED_TO_ADDS, NEVER: never}
+        if not (self._is_queue or self.has_ratio(is_paced)):
+            return self._gate(judgement, messages, is_open=self._is_open)
+        is_sure = self._surely_allows_add if self._drift and not is_shard else None
+        return self._gate(judgement, messages, may_wait, is_sure=is_sure)
 
     def note_add(self, count: tf.Tensor, is_paced: bool) -> None:
         """Notes an add of `count` items. Under a ratio, its gate must have been asked."""
-        if is_paced and self.limiter.samples_per_insert:
+        if self.has_ratio(is_paced):
             gain = tf.cast(count, tf.float64) * self.limiter.samples_per_insert
             access.increase(self._owed, gain * self._warmth.value())
         if self._draws_can_stick:
             access.assign(self._is_stuck, False)
-        access.increase(self._changes, count * self.drift.per_step if self.drift else 1)
+        access.increase(self._changes, count * self._drift.per_step if self._drift else 1)
 
     def note_draw(self, count: tf.Tensor) -> None:
         """Counts `count` items drawn."""
@@ -287,19 +289,37 @@ class Pacing:
 
     def _remember(self, facts: AddFacts) -> None:
         access.assign(self._warmth, tf.cast(facts.is_warm, tf.float64))
-        if self.drift:
+        if self._drift:
             until = self._sure_until(facts.drawable, facts.is_warm)
             access.assign(self._adds_sure_until, masks.select(self._is_open.value(), until, 0))
 
     def _sure_until(self, drawable: tf.Tensor, is_warm: tf.Tensor) -> tf.Tensor:
         """Returns the first value of `changes` at which the count may have crossed `min_size`."""
-        assert self.drift is not None
+        assert self._drift is not None
         surplus = drawable - self.limiter.min_size
-        return self._changes + tf.where(is_warm, surplus + 1, -surplus - self.drift.pending)
+        return self._changes + tf.where(is_warm, surplus + 1, -surplus - self._drift.pending)
 
-    def _gate(self, judge: Callable[[], Judgement], messages: dict[int, str]) -> Gate:
-        timeout, bell = self.limiter.timeout, self.runner.bell
-        return Gate(judge, LABELS, messages, timeout, self._changes, bell, self._give_up)
+    def _surely_allows_draw(self) -> tf.Tensor:
+        """Is `allows_draw` by the last count, and false if that may be out of date."""
+        return masks.both(self._is_sure(self._draws_sure_until), self._is_owed())
+
+    def _surely_allows_add(self) -> tf.Tensor:
+        """Returns whether the ratio lets an add go ahead, and `note_add` needs no new count."""
+        return self._is_sure(self._adds_sure_until) & self._is_paid()
+
+    def _is_sure(self, until: tf.Variable) -> tf.Tensor:
+        mass = self._sampler.mass()  # An update of priorities can take it to 0 at any time.
+        return masks.both(self._changes < until.value(), None if mass is None else mass > 0)
+
+    def _gate(
+        self,
+        judge: Callable[[], Judgement],
+        messages: dict[int, str],
+        may_wait: bool = True,
+        **options: Any,
+    ) -> Gate:
+        timeout, bell = self.limiter.timeout if may_wait else 0, self.runner.bell
+        return Gate(judge, LABELS, messages, timeout, self._changes, bell, self._give_up, **options)
 
     def _status(self, verdict: int | tf.Tensor, drawable: tf.Tensor) -> tf.Tensor:
         verdict = tf.where(self._is_open, verdict, CLOSED)
@@ -314,7 +334,7 @@ class Pacing:
 
     @property
     def _draws_can_stick(self) -> bool:
-        return bool(self.limiter.samples_per_insert) and not self.drift
+        return bool(self.limiter.samples_per_insert) and not self._drift
 
     def _say_stuck(self, is_stuck: tf.Tensor) -> None:
         was_stuck = self._is_stuck.value()

@@ -74,9 +74,8 @@ class ReplayState(Engine):
             self.needs += ", with a priority above 0"
         if isinstance(self.sampler, Queue):
             self.needs += ", for each item of a full batch that is unread"
-        if self.pacing and self.sampler.fewest(1) is None:
-            reach = rule.span + self.steps.lookback
-            self.pacing.drift = pacing.Drift(1 + self.steps.lookback, reach * self.index.num_envs)
+        pending = (rule.span + self.steps.lookback) * self.index.num_envs
+        self._pace(variables, config.limiter, pacing.Drift(1 + self.steps.lookback, pending))
         # A plain draw is so few ops that launching XLA costs more. An epoch would sort the whole
         # capacity.
         is_many_ops = is_prioritized or config.reader._is_many_ops or self.steps.lookback > 0

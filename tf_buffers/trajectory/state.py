@@ -63,6 +63,7 @@ class TrajectoryState(Engine):
         )
         build = config.sampler._build if config.sampler else Distinct
         self.sampler = build(variables, Items(log, log.drawable, log.drawable_from))
+        self._pace(variables, config.limiter, drift=None)
         self.most_items = config.max_count
         self.needs = "it needs finished trajectories"
         if self.sampler.fewest(1):
