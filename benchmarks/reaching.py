@@ -79,10 +79,9 @@ def main(rounds: int, peers_python: str) -> None:
         "| --- | --- | --- | --- | --- |",
         *(f"| {a} | {x:.0f} | {b} | {y:.0f} | **{x / y:.2f}** |" for a, x, b, y in rows),
         f"\nA `scan({BATCH})` of {nbytes / 1e9:.1f} GB of images raises the process's peak memory "
-        f"by **{min(added):.0f} to {max(added):.0f} MB**, over {SCANS} processes.\nMost of that "
-        "is freed batches, which glibc keeps for each thread. With "
-        f"`MALLOC_MMAP_THRESHOLD_=1000000` it keeps none,\n"
-        f"and the rise is {in_use / 1e6:.0f} MB.\n",
+        f"by **{min(added):.0f} to {max(added):.0f} MB**, over {SCANS} processes.\nThat includes "
+        "the freed batches that glibc keeps for each thread. With `MALLOC_MMAP_THRESHOLD_=1000000` "
+        f"it keeps none,\nand the rise is {in_use / 1e6:.0f} MB.\n",
         report.setup(ours.versions | peer.versions),
     ]
     print(*lines, sep="\n")

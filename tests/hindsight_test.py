@@ -101,6 +101,13 @@ class HindsightTest(modes.TestCase):
         pairs = _pairs(next(iter(buffer.as_dataset(4)))[0])
         self.assertContainsSubset(pairs, [(0, 2), (1, 2), (3, 5), (4, 5)])
 
+    def test_each_member_of_a_mixture_relabels_from_its_own_episodes(self):
+        members = [_buffer(strategy="final", probability=1) for _ in range(2)]
+        for first, member in zip((0, 10), members, strict=True):
+            member.extend(_steps(range(first, first + 3), [0, 1, 2]))
+        pairs = _pairs(tfb.Mixture(members, [1, 1]).sample(100).data)
+        self.assertEqual(set(pairs), {(0, 2), (1, 2), (10, 12), (11, 12)})
+
     def test_xla_draws_the_same_from_a_save_of_another_reader(self):
         plain, directory = (
             tfb.ReplayBuffer(_SPEC, 8),

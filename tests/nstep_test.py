@@ -122,6 +122,14 @@ class NStepReaderTest(modes.TestCase):
         with self.assertRaisesRegex(ValueError, r"reward has shape \(2,\).*discount \(3,\)"):
             tfb.ReplayBuffer(spec, 8, reader=tfb.NStepReader(2, 0.5))
 
+    def test_a_small_observation_of_many_axes(self):
+        seen = np.arange(48, dtype=np.float32).reshape(3, *[1, 2] * 4)
+        spec = steps.SPEC._replace(observation=tf.TensorSpec(seen.shape[1:]))
+        buffer = tfb.ReplayBuffer(spec, 8, reader=tfb.NStepReader(2, 0.5))
+        ids = buffer.extend(steps.episode(range(3))._replace(observation=seen))
+        data = buffer.gather(ids[:2]).data
+        self.assertAllEqual([data.observation, data.next_observation], [seen[:2], seen[[2, 2]]])
+
     def test_a_dict_with_nested_and_vector_rewards(self):
         data = {
             "step_type": np.array([0, 1, 2]),

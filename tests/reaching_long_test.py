@@ -1,6 +1,6 @@
-"""Holds `read`, `update`, `extent` and hindsight to the plain-Python model, in every mode."""
+"""Holds the calls that reach stored steps, and hindsight, to the model, in every mode."""
 
-from support import harness, modes
+from support import harness, modes, steps
 
 import numpy as np
 import tensorflow as tf
@@ -44,10 +44,33 @@ class WalkTest(modes.TestCase):
             pair.read(ids, offsets[0], "within", ["action", "observation"])
             pair.read(ids, reach // 2, "cross")
             pair.check_extent(ids)
+            if name != "session":  # reaching_test.py has a pass in a session.
+                pair.check_scan()
             pair.sample(16)
             pair.check(width=24)
             if turn % 11 == 10:
                 pair.clear()
+
+    @modes.each("function", "session")
+    def test_trajectories_agree_with_the_eager_calls(self, mode):
+        # Those are held to a model in trajectory_machine_test.py.
+        eager = tfb.TrajectoryReplayBuffer(steps.SPEC, 10, max_length=4)
+        buffer = mode.build(tfb.TrajectoryReplayBuffer, steps.SPEC, 10, max_length=4)
+        rng, ids = np.random.default_rng(0), np.arange(-1, 19)
+
+        def check(name, *args, **kwargs):
+            found, expected = (getattr(each, name)(*args, **kwargs) for each in (buffer, eager))
+            tf.nest.map_structure(self.assertAllEqual, found, expected)
+
+        for lengths in ([4, 3, 4, 2], [3]):
+            for length in lengths:
+                check("append_trajectory", steps.episode(rng.integers(99, size=length)))
+            offsets = rng.integers(-4, 5, (20, 3))
+            check("update", ids, {"action": rng.integers(99, size=(20, 3))}, offsets)
+            for episodes in ("within", "edge"):
+                check("read", ids, offsets, episodes=episodes)
+            check("extent", ids)
+            check("clear")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import tempfile
 import unittest
 
 import support  # noqa: F401
-from support import modes, steps
+from support import harness, modes, steps
 from support.cluster import Cluster, on_coordinator
 
 import gin
@@ -199,6 +199,15 @@ class ShardedTest(modes.TestCase):
             self.assertAllClose(actual.info.probabilities, expected.info.probabilities)
         self.assertSame(many.gather_all().data, one.gather_all().data)
         self.assertAllEqual(many.gather_all().info.mask, one.gather_all().info.mask)
+
+    @on_coordinator
+    def test_each_shard_relabels_in_hindsight(self, coordinator):
+        buffer = _sharded(coordinator, steps.SPEC, reader=harness.hindsight("final"), seed=0)
+        for actor in range(2):
+            buffer.extend(steps.episode(10 * actor + np.arange(3)), actor=actor)
+        data = modes.to_numpy(buffer.sample(100).data)
+        found = set(zip(data.action, data.observation, data.reward, strict=True))
+        self.assertEqual(found, {(0, 2, 1), (1, 2, 0), (10, 12, 1), (11, 12, 0)})
 
     @on_coordinator
     def test_frame_stacks_and_strings_come_back_whole(self, coordinator):

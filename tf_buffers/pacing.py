@@ -129,7 +129,8 @@ class Pacing:
         self.runner = runner
         self._sampler = sampler
         self._is_queue = isinstance(sampler, Queue)
-        # A call may then rely on an earlier count, which can take as many ops as the call itself.
+        # Counting the items can take as many ops as a call, so calls rely on an earlier count. That
+        # is sound only if any batch can be drawn from one item.
         self._drift = drift if sampler.fewest(1) is None else None
         self.limiter = limiter or RateLimiter(timeout=0)
         self._has_limiter = limiter is not None

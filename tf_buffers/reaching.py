@@ -42,8 +42,9 @@ class Reaching(abc.ABC):
                 leaves = self.steps.leaves(nearest, shapes.align(held, mask), only)
             else:
                 leaves = self.steps.leaves(at, mask, only)
-            ones = tf.cast(held, tf.float32)
-            info = SampleInfo(masks.select(held, ids, -1), ones, ones, mask)
+            # Made apart: if XLA returns one tensor twice, it garbles a size that depends on data.
+            probabilities, weights = tf.cast(held, tf.float32), tf.where(held, 1.0, 0.0)
+            info = SampleInfo(masks.select(held, ids, -1), probabilities, weights, mask)
             return Sample([leaves[index] for index in only], info)
 
         return self.runner.locked(read)

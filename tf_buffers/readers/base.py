@@ -17,7 +17,7 @@ class Reader(abc.ABC):
     """A frozen description. The state that its rule needs is built by the buffer."""
 
     _is_random = False
-    _is_many_ops = False  # Whether `_read` is so many that it pays to compile a draw.
+    _is_many_ops = False  # Whether `_read` takes so many ops that it pays to compile a draw.
 
     @abc.abstractmethod
     def _rule(self, fields: Fields) -> StartRule:

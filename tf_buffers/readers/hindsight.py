@@ -104,12 +104,13 @@ class HindsightReader(Reader):
         later = last - at.step
         to_next = tf.minimum(later, 1)
         now, then = steps.read_ends(at, to_next, valid, "observation")
-        stored = nstep.transition(steps.fields, now, then, now, tf.cast(mask, tf.int32))
+        num_steps = tf.cast(mask, tf.int32)
+        stored = nstep.transition(steps.fields, now, then, folded=now, num_steps=num_steps)
         stored = stored._replace(discount=self.gamma * stored.discount)
         if stream is None:
             return stored, mask
 
-        # The high bits say whether to relabel, and the remainder with what.
+        # One number makes both choices: its size says whether, and a remainder of it with what.
         bits = stream.fork(1).integers(tf.shape(at.step), _BOUND)
         relabels = masks.both(valid, later > 0) & (bits < round(self.probability * _BOUND))
         source = last

@@ -94,7 +94,7 @@ class Stream:
     def fork(self, number: int | tf.Tensor) -> "Stream":
         """Returns another stream for each `number` from 1 to 2^24; 0 gives this one.
 
-        In a draw, forks 1 and 2 are the reader's.
+        In a draw, forks 1 and 2 are kept for the reader.
         """
         offset = tf.cast(number, tf.int64) * tf.constant([2**39, 0], tf.int64)
         return Stream(

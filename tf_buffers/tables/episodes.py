@@ -77,5 +77,5 @@ class EpisodeEnds:
         """Returns the step after the last that is held of each step's episode."""
         numbers = access.gather(self._numbers, self._ring.rows(at))
         ends = access.gather(self._ends, self._ring.rows(Positions(at.env, numbers)))
-        # An open episode's place still has the end of an earlier one.
+        # An open episode's place holds 0 or an earlier episode's end, so at most `at.step`.
         return tf.where(ends > at.step, ends, self._ring.end(at.env))

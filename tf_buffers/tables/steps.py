@@ -86,7 +86,10 @@ class Steps:
         return self.fields.pack(self.leaves(at, mask, self._indices(names)))
 
     def window(self, at: Positions, mask: masks.Mask, *names: Any) -> Leaves:
-        """Is `leaves` under `names` for `[batch, time]` steps, and of what shares their columns."""
+        """Reads the fields under `names` of `[batch, time]` steps, for `read_ends`.
+
+        Other fields come along if they share a column with those, and are not `rebuilt`.
+        """
         wanted = self._indices(names)
         beside = set(self.table.packing.beside(wanted)).difference(self.rebuilt)
         return self.leaves(at, mask, sorted({*wanted, *beside}))
@@ -105,7 +108,8 @@ class Steps:
         """
         window, wanted = window or [None] * len(self.fields), self.fields.under(name)
         known = {index: leaf for index, leaf in enumerate(window) if leaf is not None}
-        first = {index: leaf[:, 0] for index, leaf in known.items()}
+        # A gather, because a slice fails for a field of many axes.
+        first = {index: tf.gather(leaf, 0, axis=1) for index, leaf in known.items()}
         last = {i: tf.gather(known[i], offsets, batch_dims=1) for i in wanted if i in known}
         if self.table.decodes:  # One read for both, since their stacks share frames.
             ends = at.shifted(tf.stack([tf.zeros_like(offsets), offsets]))
