@@ -15,9 +15,9 @@ OLDEST_PYTHON ?= $(PYTHON)
 CONFIG ?= dqn_cartpole.gin
 ROOT_DIR ?= runs/$(basename $(notdir $(CONFIG)))
 
-LONG = agent_pairings combinations configs conformance docs examples faults formats learner_cluster \
-	learner_sources seams sharded sharded_failure soak state_machine td_priorities train \
-	trajectory_machine
+LONG = agent_pairings circular_programs combinations configs conformance docs examples faults \
+	formats inspect learner_cluster learner_sources seams sharded sharded_failure soak \
+	state_machine td_priorities tf_agents train trajectory_machine unbatching_parallel
 LONG_TESTS = $(LONG:%=tests/%_test.py) $(wildcard tests/*_example_test.py tests/*_long_test.py)
 # Learning, and sweeps over parts. They take longest, so by default only the newest runs them.
 SWEEPS = $(patsubst %,tests/%_test.py,combinations examples soak state_machine train trajectory_machine) \
