@@ -182,7 +182,8 @@ class Engine(Gating, Reaching):
 
         def draw() -> tuple[Sample, tf.Tensor, tf.Tensor | None]:
             drawable = self.sampler.drawable()
-            mass, can_draw = self.mass(drawable.count), self._has_enough(drawable.count, batch_size)
+            mass = self.mass(drawable.count)
+            can_draw = self._has_enough(drawable.count, mass, batch_size)
             if allowed is not None:
                 can_draw &= allowed
                 drawable = Withheld(drawable, can_draw)

@@ -41,9 +41,10 @@ class Gating(abc.ABC):
     @atomic
     def can_sample(self, batch_size: int | tf.Tensor) -> tf.Tensor:
         count = self.sampler.drawable().count
+        mass = self.mass(count)
         if self.pacing:
-            return self._has_enough(count, batch_size) & self.pacing.allows_draw(count)
-        return (count >= tf.cast(batch_size, tf.int64)) & (self.mass(count) > 0)
+            return self._has_enough(count, mass, batch_size) & self.pacing.allows_draw(count)
+        return (count >= tf.cast(batch_size, tf.int64)) & (mass > 0)
 
     @atomic
     def can_add(self, num_steps: int | tf.Tensor, others: tf.Tensor | None = None) -> tf.Tensor:
@@ -67,7 +68,7 @@ class Gating(abc.ABC):
 
         def judge() -> tuple[tf.Tensor, tf.Tensor]:
             count = self.sampler.drawable().count
-            return count, self._has_enough(count, batch_size)
+            return count, self._has_enough(count, self.mass(count), batch_size)
 
         return self.runner.locked(body, pacing.draw_gate(judge, label, self.needs, ends_quietly))
 
@@ -131,8 +132,10 @@ class Gating(abc.ABC):
         fits = tf.cast(fewest, tf.int64) <= most
         return checks.after(checks.require(fits, _NEVER_DRAWN, fewest, most), batch_size)
 
-    def _has_enough(self, count: tf.Tensor, batch_size: int | tf.Tensor) -> tf.Tensor:
-        has_any, fewest = self.mass(count) > 0, self.sampler.fewest(batch_size)
+    def _has_enough(
+        self, count: tf.Tensor, mass: tf.Tensor, batch_size: int | tf.Tensor
+    ) -> tf.Tensor:
+        has_any, fewest = mass > 0, self.sampler.fewest(batch_size)
         if fewest is None:
             return has_any
         enough = count >= tf.cast(fewest, tf.int64)
