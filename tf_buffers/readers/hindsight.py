@@ -100,7 +100,8 @@ class HindsightReader(Reader):
     ) -> tuple[Nest, tf.Tensor]:
         # With the index of episodes, a transition needs no look at the types of its steps.
         steps, mask = items.steps, masks.dense(valid, at.step)
-        first, last = items.episode_of(at, needs_first=self.strategy == "episode")
+        needs_first = stream is not None and self.strategy == "episode"
+        first, last = items.episode_of(at, needs_first)
         later = last - at.step
         to_next = tf.minimum(later, 1)
         now, then = steps.read_ends(at, to_next, valid, "observation")

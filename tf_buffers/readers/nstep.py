@@ -85,7 +85,7 @@ def _transitions(
     steps, fields = items.steps, items.steps.fields
     positions, rows = at.windows(n + 1), None if valid is None else valid[:, None]
     leaves = steps.window(positions, rows, "step_type", "reward", "discount")
-    step_types = child(fields.pack(leaves), "step_type")
+    step_types = leaves[fields.under("step_type")[0]]
     in_episode = windows.same_episode(step_types) & items.is_stored(positions)
     # A step counts if the one after it is in the same episode, or if it needs none.
     followed = in_episode[:, 1:]

@@ -133,6 +133,7 @@ class EpisodeStarts(NumberedStarts):
         return access.gather(self._queue, self._ring.rows(Positions(envs, numbers)))
 
     def _number(self, at: Positions, end: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+        """Is `number`, given the `counts` of `at`'s envs. For all envs those need no gather."""
         deciding = at.shifted(self._lag)
         numbered = access.gather(self._numbered, self._ring.rows(deciding))
         return tf.where(deciding.step < end, numbered, counts)
